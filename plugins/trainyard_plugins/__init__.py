@@ -1,0 +1,1 @@
+"""Everything that needs torch: engines, models, data, optimizers and the loop."""
