@@ -1,0 +1,47 @@
+"""The step on CPU, as a plain shared library called through ctypes."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..rules.rule import Hyper, Rule
+from ..shards import Scaling, Shard
+from .cpu_build import load_library
+from .source import kernel_source
+from .table import ShardTable
+
+TILE = 16384
+
+
+def cpu_source(rule: Rule) -> str:
+    return kernel_source(rule, "cpu.cpp", TILE=TILE)
+
+
+@functools.cache
+def library_for(rule: Rule) -> ctypes.CDLL:
+    return load_library(rule.name, cpu_source(rule))
+
+
+class CpuKernel:
+    name = "cpu"
+
+    def __init__(self, rule: Rule, shards: Sequence[Shard]) -> None:
+        self._table = ShardTable(rule, shards, tile=TILE)
+        self._library = library_for(rule)
+
+    def sum_squares(self, grads: Sequence[Tensor], total: Tensor) -> None:
+        self._run("sum_squares", grads, total)
+
+    def update(
+        self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int
+    ) -> None:
+        self._table.set_scalars(scaling, hyper, step)
+        self._run("update", grads, total)
+
+    def _run(self, name: str, grads: Sequence[Tensor], total: Tensor) -> None:
+        function = getattr(self._library, f"{name}_{self._table.bind(grads, total)}")
+        threads = torch.get_num_threads() if self._table.tile_count > 1 else 1
+        function(ctypes.byref(self._table.arguments), threads)

@@ -1,0 +1,156 @@
+// The two passes on CUDA. Blocks stride over tiles, and a thread works on packs of PACK elements.
+//
+// Packs are phased on the master's address, so whole packs of the master move in 128-bit accesses.
+// Under ZeRO a gradient or a half weight can be aligned otherwise, so each array is tested by itself.
+// Only the entry points and block_sum use CUDA's built-ins; the tests run all of it on the host.
+
+struct alignas(16) Quad { u32 words[4]; };
+
+// The elements [start, start + PACK) of a shard, of which the lanes [first, last) exist.
+struct Pack { i64 start; int first, last; };
+
+INLINE Pack pack_of_tile(const Shard& shard, i64 tile, int pack) {
+  const i64 start = start_of_tile(shard, tile) + pack * PACK, left = shard.size - start;
+  return {start, start < 0 ? int(-start) : 0, left > PACK ? PACK : left < 0 ? 0 : int(left)};
+}
+
+template <class T>
+INLINE bool moves_in_quads(const T* array, const Pack& pack) {
+  return pack.first == 0 && pack.last == PACK && u64(array + pack.start) % sizeof(Quad) == 0;
+}
+
+INLINE void from_word(u32 word, fp32* lanes) { lanes[0] = float_of(word); }
+INLINE u32 to_word(const fp32* lanes) { return bits_of(lanes[0]); }
+
+template <class Half>
+INLINE void from_word(u32 word, Half* lanes) { lanes[0].bits = u16(word), lanes[1].bits = u16(word >> 16); }
+template <class Half>
+INLINE u32 to_word(const Half* lanes) { return lanes[0].bits | u32(lanes[1].bits) << 16; }
+
+// Lanes that do not exist read as zero.
+template <class T>
+INLINE void load(const T* array, const Pack& pack, float* values) {
+  constexpr int PER_WORD = 4 / sizeof(T), PER_QUAD = 4 * PER_WORD;
+  T lanes[PACK] = {};
+  if (moves_in_quads(array, pack)) {
+#pragma unroll
+    for (int q = 0; q < PACK / PER_QUAD; q++) {
+      const Quad quad = reinterpret_cast<const Quad*>(array + pack.start)[q];
+#pragma unroll
+      for (int w = 0; w < 4; w++) from_word(quad.words[w], lanes + q * PER_QUAD + w * PER_WORD);
+    }
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < PACK; lane++)
+      if (lane >= pack.first && lane < pack.last) lanes[lane] = array[pack.start + lane];
+  }
+#pragma unroll
+  for (int lane = 0; lane < PACK; lane++) values[lane] = widen(lanes[lane]);
+}
+
+template <class T>
+INLINE void store(T* array, const Pack& pack, const float* values) {
+  constexpr int PER_WORD = 4 / sizeof(T), PER_QUAD = 4 * PER_WORD;
+  T lanes[PACK];
+#pragma unroll
+  for (int lane = 0; lane < PACK; lane++) narrow(values[lane], lanes[lane]);
+  if (moves_in_quads(array, pack)) {
+#pragma unroll
+    for (int q = 0; q < PACK / PER_QUAD; q++) {
+      Quad quad;
+#pragma unroll
+      for (int w = 0; w < 4; w++) quad.words[w] = to_word(lanes + q * PER_QUAD + w * PER_WORD);
+      reinterpret_cast<Quad*>(array + pack.start)[q] = quad;
+    }
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < PACK; lane++)
+      if (lane >= pack.first && lane < pack.last) array[pack.start + lane] = lanes[lane];
+  }
+}
+
+template <class Grad>
+INLINE double thread_sum_squares(const Arguments& args, int block, int blocks, int thread) {
+  double sum = 0;
+  for (i64 tile = block; tile < args.tile_count; tile += blocks) {
+    const i64 index = shard_of_tile(args, tile);
+    const Shard shard = args.shards[index];
+    const Grad* grads = static_cast<const Grad*>(args.grads[index]);
+    for (int number = thread; number < TILE / PACK; number += THREADS) {
+      float values[PACK], quick_sum = 0;
+      load(grads, pack_of_tile(shard, tile, number), values);
+#pragma unroll
+      for (int lane = 0; lane < PACK; lane++) quick_sum += values[lane] * values[lane];
+      sum += repaired_sum_squares(quick_sum, values, PACK) * shard.norm_weight;
+    }
+  }
+  return sum;
+}
+
+template <class Grad>
+INLINE void update_pack(const Shard& shard, const Grad* grads, const Pack& pack, const float* k,
+                        const GradScale& scale) {
+  float stored[PACK], arrays[ARRAYS][PACK];
+  load(grads, pack, stored);
+#pragma unroll
+  for (int a = 0; a < ARRAYS; a++) load(shard.arrays[a], pack, arrays[a]);
+#pragma unroll
+  for (int lane = 0; lane < PACK; lane++) {
+    float values[ARRAYS];
+    for (int a = 0; a < ARRAYS; a++) values[a] = arrays[a][lane];
+    apply_rule(k, scaled(stored[lane], scale), values);
+    for (int a = 0; a < ARRAYS; a++) arrays[a][lane] = values[a];
+  }
+#pragma unroll
+  for (int a = 0; a < ARRAYS; a++) store(shard.arrays[a], pack, arrays[a]);
+  if (shard.half_kind == HALF_BF16) store(static_cast<bf16*>(shard.half), pack, arrays[0]);
+  if (shard.half_kind == HALF_FP16) store(static_cast<fp16*>(shard.half), pack, arrays[0]);
+  if (shard.half_kind == HALF_FP32) store(static_cast<fp32*>(shard.half), pack, arrays[0]);
+}
+
+template <class Grad>
+INLINE void thread_update(const Arguments& args, int block, int blocks, int thread) {
+  if (!is_finite(*args.total)) return;
+  const GradScale scale = grad_scale(args);
+  for (i64 tile = block; tile < args.tile_count; tile += blocks) {
+    const i64 index = shard_of_tile(args, tile);
+    const Shard shard = args.shards[index];
+    float k[COEFFICIENTS];
+    choose_coefficients(args, shard, k);
+#pragma unroll 1
+    for (int number = thread; number < TILE / PACK; number += THREADS) {
+      const Pack pack = pack_of_tile(shard, tile, number);
+      if (pack.first < pack.last) update_pack(shard, static_cast<const Grad*>(args.grads[index]), pack, k, scale);
+    }
+  }
+}
+
+// A fixed tree and no atomics, so the norm is the same on every run.
+INLINE void block_sum(double value, double* result) {
+  __shared__ double sums[THREADS];
+  const int thread = threadIdx.x;
+  sums[thread] = value;
+  for (int width = THREADS / 2; width > 0; width /= 2) {
+    __syncthreads();
+    if (thread < width) sums[thread] += sums[thread + width];
+  }
+  if (thread == 0) *result = sums[0];
+}
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+
+KERNEL add_partials(const Arguments args) {
+  double sum = 0;
+  for (i64 i = threadIdx.x; i < args.partial_count; i += THREADS) sum += args.partials[i];
+  block_sum(sum, args.total);
+}
+
+#define ENTRY_POINTS(Grad)                                                                                     \
+  KERNEL sum_squares_##Grad(const Arguments args) {                                                            \
+    block_sum(thread_sum_squares<Grad>(args, blockIdx.x, gridDim.x, threadIdx.x), args.partials + blockIdx.x); \
+  }                                                                                                            \
+  KERNEL update_##Grad(const Arguments args) { thread_update<Grad>(args, blockIdx.x, gridDim.x, threadIdx.x); }
+
+ENTRY_POINTS(fp32)
+ENTRY_POINTS(bf16)
+ENTRY_POINTS(fp16)
