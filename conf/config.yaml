@@ -1,0 +1,11 @@
+# Keys that no file sets take their defaults from the schema: `trainyard explain KEY`.
+defaults:
+  - model: tiny
+  - data: sample
+  - precision: fp32
+  - clipping: global_norm
+  - optimizer: adamw
+  - schedule: cosine
+  - cluster: local
+  - _self_
+  - experiment: null

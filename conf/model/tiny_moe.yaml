@@ -1,0 +1,6 @@
+defaults:
+  - tiny
+  - _self_
+
+experts: 4
+ffn: 128

@@ -1,0 +1,17 @@
+"""Trainyard decides a training run and launches it. Importing it never imports torch."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainyard.api import check, train
+
+__all__ = ["check", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Workers and agents import this package too, and need none of Hydra.
+    if name in __all__:
+        from trainyard import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'trainyard' has no attribute {name!r}")

@@ -1,0 +1,44 @@
+from argparse import Namespace
+
+import yaml
+
+from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
+from trainyard.cli.render import print_report
+from trainyard.config.interpolation import has_reference
+from trainyard.config.schema import KEYS
+from trainyard.config.settings import nest
+from trainyard.resolver.report import Report
+
+configure = add_config_options
+
+
+def run(arguments: Namespace) -> int:
+    report = make_checker(arguments).check(arguments.overrides)
+    if arguments.cfg and _print_config(report, arguments):
+        return 0
+    show(report, arguments)
+    if report.ok and not arguments.json:
+        print("\nThe check passed. Nothing was started.")
+    return 0 if report.ok else 2
+
+
+def show(report: Report, arguments: Namespace) -> None:
+    if arguments.json:
+        print_json(report.to_json())
+    else:
+        print_report(report, command_words(arguments))
+
+
+def _print_config(report: Report, arguments: Namespace) -> bool:
+    """Prints nothing, and says so, if a key or value is at fault: the config would not be the user's."""
+    validated = report.draft and report.draft.validated
+    if not validated or validated.unknown_keys or validated.bad_values:
+        return False
+    values = {name: validated.shown(name) for name in KEYS}
+    if not arguments.resolve:
+        values |= {name: raw for name, raw in validated.settings.values.items() if name in KEYS and has_reference(raw)}
+    if arguments.json:
+        print_json(nest(values))
+    else:
+        print(yaml.safe_dump(nest(values), sort_keys=False, allow_unicode=True), end="")
+    return True

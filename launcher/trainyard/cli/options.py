@@ -1,0 +1,56 @@
+"""The options that every command with a config shares."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from trainyard.config.tree import ConfigTree
+from trainyard.resolver.checker import Checker
+
+EXAMPLES = """examples:
+  trainyard train precision=bf16 cluster.procs_per_node=2 sharding.stage=2
+  trainyard train model=hf model.path=distilbert/distilgpt2 data=text data.path=book.txt
+  trainyard check model=llama3_8b precision=bf16 sharding.stage=3 cluster.gpu=h100_80gb cluster.procs_per_node=8"""
+
+
+def groups_and_examples() -> str:
+    tree = ConfigTree([], "config")
+    groups = "\n".join(f"  {group:11} {', '.join(tree.get_group_options(group))}" for group in tree.groups())
+    return f"groups (choose with group=option; set any key with key=value):\n{groups}\n\n{EXAMPLES}"
+
+
+def add_json_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+
+
+def add_config_options(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, group=option, +key=value or ~key")
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="your own conf folder, on top of ours",
+    )
+    parser.add_argument("--config-name", "-cn", default="config", metavar="NAME", help="the primary config")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config, and do nothing else")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations too")
+    add_json_option(parser)
+    if parser.get_default("wants_help"):
+        parser.epilog = groups_and_examples()
+
+
+def make_checker(arguments: Namespace, launching: bool = False) -> Checker:
+    return Checker(arguments.config_dir, arguments.config_name, launching)
+
+
+def command_words(arguments: Namespace) -> list[str]:
+    """The user's command without its overrides, to build the next one on."""
+    folders = [word for folder in arguments.config_dir for word in ("--config-dir", folder)]
+    name = ["--config-name", arguments.config_name] if arguments.config_name != "config" else []
+    return ["trainyard", arguments.command, *folders, *name]
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2, default=str), flush=True)

@@ -1,0 +1,92 @@
+"""A report as text. It reads without colour, and ends with the next thing to type."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from trainyard.config.overrides import format_value, merge_overrides
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Finding
+from trainyard.resolver.plan import Plan
+from trainyard.resolver.repair import changes_learning
+from trainyard.resolver.report import Report
+
+_COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
+
+
+def uses_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def finding_lines(finding: Finding, colour: bool = False) -> Iterator[str]:
+    label = f"\033[{_COLOURS[finding.severity]}m{finding.severity}\033[0m" if colour else finding.severity
+    yield f"{label}  {finding.rule}"
+    yield f"  {finding.message}"
+    rows = [
+        (state.name, "unset" if state.value is None else format_value(state.value)[:60], state.origin)
+        for state in finding.states
+        if state.value is not None or state.origin != "default"
+    ]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+    for name, value, origin in rows:
+        yield f"    {name:{widths[0]}}  {value:{widths[1]}}  {origin}"
+    if finding.fix:
+        yield f"  fix: {shlex.join(finding.fix)}"
+    yield ""
+
+
+def plan_rows(plan: Plan) -> list[tuple[str, str]]:
+    config, degrees, batch = plan.config, plan.parallel, plan.batch
+    precision, sharding = config.precision, config.sharding
+    model = plan.references.get("model.path") or config.model.path or config.model.kind
+    zero = [name for name in ("overlap", "offload_optimizer", "offload_param") if getattr(sharding, name)]
+    formats = [name for name in ("main_grad", "delay_scale") if getattr(precision, name)]
+    stages = f", layers {'+'.join(map(str, plan.stage_layers))}" if degrees.pp > 1 and plan.stage_layers else ""
+    return [
+        ("model", model + (f", {plan.shape.parameters:,} parameters" if plan.shape else "")),
+        (
+            "ranks",
+            f"{plan.world_size} on {plan.device}: "
+            f"dp {degrees.dp}, tp {degrees.tp}, pp {degrees.pp}, ep {degrees.ep}{stages}",
+        ),
+        ("sharding", ", ".join([f"ZeRO stage {sharding.stage}", *zero])),
+        (
+            "precision",
+            "fp32" if precision.dtype == "fp32" else ", ".join([f"{precision.dtype} {precision.level}", *formats]),
+        ),
+        (
+            "batch",
+            f"{batch.global_size} = micro {batch.micro_size} x accumulation {batch.accumulation} x dp {degrees.dp}, "
+            f"{config.data.seq_len} tokens each",
+        ),
+        (
+            "steps",
+            f"{plan.steps} of {config.optimizer.kind}, {config.schedule.kind} schedule, warm-up {plan.warmup_steps}",
+        ),
+    ]
+
+
+def _closing_lines(report: Report, command: Sequence[str]) -> Iterator[str]:
+    count = len(report.errors)
+    start = f"{count} error{'s' * (count > 1)}. Nothing was started."
+    line = "  " + shlex.join([*command, *merge_overrides(report.overrides, report.fix)])
+    if not report.left_to_user:
+        effect = "but changes what is learned" if changes_learning(report.fix) else "with the same global batch"
+        yield from (f"{start} This passes, {effect}:", "", line)
+        return
+    needed = ", ".join(dict.fromkeys(finding.rule for finding in report.left_to_user))
+    yield f"{start} Only you can supply what {needed} asks for."
+    if report.fix:
+        yield from ("This repairs the rest:", "", line)
+
+
+def print_report(report: Report, command: Sequence[str], stream: TextIO | None = None) -> None:
+    """`command` is the command line without its overrides."""
+    stream = stream or sys.stdout
+    lines = [line for finding in report.findings for line in finding_lines(finding, uses_colour(stream))]
+    if report.plan:
+        lines += [f"{name:10} {text}" for name, text in plan_rows(report.plan)]
+    else:
+        lines += _closing_lines(report, command)
+    print("\n".join(lines), file=stream, flush=True)

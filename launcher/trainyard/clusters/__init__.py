@@ -1,0 +1,17 @@
+"""A cluster starts one agent on each node, and the agent one worker for each rank."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from trainyard.resolver.plan import Plan
+from trainyard.runs.folder import RunFolder
+
+
+class Job(Protocol):
+    def poll(self) -> int | None:
+        """None while it runs, then its exit code."""
+
+
+class Cluster(Protocol):
+    def start(self, plan: Plan, folder: RunFolder) -> AbstractContextManager[Job]:
+        """Leaving the context ends every process that is left."""

@@ -1,0 +1,120 @@
+"""Composition: Hydra chooses and orders the files, and we merge them, keeping each value's origin."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from trainyard.config.overrides import parse_override
+from trainyard.config.settings import COMMAND_LINE, Origin, Settings, flatten
+from trainyard.config.tree import BUILT_IN, RECIPES, ConfigTree
+from trainyard.errors import Refused, did_you_mean, nearest
+from trainyard.resolver.findings import Problem
+
+
+class Composer:
+    """Composes many lists of overrides, reading each file and each choice of groups once."""
+
+    def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
+        self.tree = ConfigTree([Path(folder).expanduser() for folder in config_dirs], config_name)
+        self._by_choices: dict[tuple[str, ...], Settings] = {}
+        self._is_group: dict[str, bool] = {}
+
+    def compose(self, overrides: Sequence[str]) -> tuple[Settings, list[Problem]]:
+        """The settings, and the group options that do not exist. Raises Refused for what cannot be read."""
+        choices: dict[str, str] = {}
+        unknown: dict[str, Problem] = {}
+        changes = []
+        for text in overrides:
+            override = parse_override(text)
+            name = override.key_or_group
+            if override.is_sweep_override():
+                raise Refused(
+                    f"{text} names several values. Run them with `trainyard sweep`, write a list as [a,b], "
+                    f"or quote text that holds a comma: \"{name}='a,b'\""
+                )
+            value = override.value()
+            if isinstance(value, dict) or not self.is_group(name):
+                changes.append((name, value, override.is_delete()))
+                continue
+            unknown.pop(name, None)
+            choices.pop(name, None)
+            if override.is_delete() or value is None:
+                continue
+            if option := self._option(name, str(value)):
+                prefix = "+" if override.is_add() and not (BUILT_IN / name).is_dir() else ""
+                choices[name] = f"{prefix}{override.get_key_element().lstrip('+')}='{option}'"
+            else:
+                unknown[name] = self._unknown_option(name, str(value))
+        settings = self._merged(tuple(choices.values())).copy()
+        for name, value, is_delete in changes:
+            if is_delete:
+                settings.remove(name)
+            else:
+                settings.set(name, value, COMMAND_LINE)
+        return settings, list(unknown.values())
+
+    def is_group(self, name: str) -> bool:
+        if name not in self._is_group:
+            self._is_group[name] = name.strip("./") == name and self.tree.group_exists(name)
+        return self._is_group[name]
+
+    def _option(self, group: str, asked: str) -> str | None:
+        spellings = (asked, asked.lower()) if asked and "'" not in asked else ()
+        return next((option for option in spellings if self.tree.config_exists(f"{group}/{option}")), None)
+
+    def _unknown_option(self, group: str, asked: str) -> Problem:
+        options = self.tree.get_group_options(group)
+        match = nearest(asked, options)
+        return Problem(
+            f"The group {group} has no option {asked}.{did_you_mean(asked, options)} "
+            f"Its options: {', '.join(options) or 'none'}.",
+            fixes=[{group: match}] if match else [],
+            keys=(group,),
+        )
+
+    def _merged(self, choices: tuple[str, ...]) -> Settings:
+        if choices not in self._by_choices:
+            settings = Settings()
+            for config_path, package in self._defaults_list(choices):
+                self._merge_file(settings, config_path, package)
+            self._by_choices[choices] = settings
+        return self._by_choices[choices]
+
+    def _defaults_list(self, choices: tuple[str, ...]) -> list[tuple[str, str]]:
+        if version.VersionBase.instance().getbase() is None:
+            version.setbase("1.3")
+        parsed = [parse_override(choice) for choice in choices]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
+        except MissingConfigException as error:
+            group, _, asked = (error.missing_cfg_file or "").rpartition("/")
+            options = self.tree.get_group_options(group)
+            where = str(error).split(":")[0] + ": there" if str(error).startswith("In ") else "There"
+            raise Refused(
+                f"{where} is no config {error.missing_cfg_file}.{did_you_mean(asked, options)} "
+                f"Looked in: {', '.join(map(str, self.tree.folders))}"
+            ) from error
+        except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+            primary = self.tree.find(self.tree.primary)
+            raise Refused(f"The defaults list of {primary} cannot be used: {error}") from error
+        except RecursionError as error:
+            raise Refused("The defaults lists include each other in a circle. Remove one entry.") from error
+        return [(default.config_path or "", default.package or "") for default in found.defaults]
+
+    def _merge_file(self, settings: Settings, config_path: str, package: str) -> None:
+        path = self.tree.find(config_path)
+        assert path is not None
+        file = self.tree.read(path)
+        ours = path.is_relative_to(BUILT_IN)
+        shown = f"conf/{path.relative_to(BUILT_IN)}" if ours else str(path)
+        by_user = not ours or config_path.startswith(RECIPES + "/")
+        for name, value in flatten(file.content):
+            if name != "defaults":
+                origin = Origin(f"{shown}:{file.lines.get(name, 1)}", by_user)
+                settings.set(f"{package}.{name}" if package else name, value, origin)

@@ -1,0 +1,46 @@
+"""What the schema records about each key."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainyard.config.schema import Config
+
+
+class Role(StrEnum):
+    """Decides which resumes are allowed, which fixes are preferred and which sweep points are the same."""
+
+    LEARNING = "learning"  # changes the result
+    LAYOUT = "layout"  # changes where the work is done
+    OPERATIONAL = "operational"  # changes neither
+
+
+LEARNING, LAYOUT, OPERATIONAL = Role
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The condition under which a key has an effect. `text` completes "It needs ..."."""
+
+    text: str
+    holds: Callable[["Config"], object]
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    doc: str
+    role: Role
+    needs: Needs | None = None
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+
+def key(default: Any, doc: str, role: Role, needs: Needs | None = None, **bounds: float) -> Any:
+    metadata = {"key": KeyInfo(doc, role, needs, **bounds)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)

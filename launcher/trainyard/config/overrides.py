@@ -1,0 +1,74 @@
+"""Hydra's override grammar: reading it, and writing values back into it."""
+
+import re
+import shlex
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+
+from trainyard.errors import Refused
+
+_BARE = re.compile(r"[A-Za-z_/.~][\w/.~@+-]*", re.ASCII)
+_NOT_TEXT = re.compile(r"null|true|false|inf|nan|\.\d.*", re.IGNORECASE)
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+@lru_cache(maxsize=4096)
+def parse_override(text: str) -> Override:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _parser().parse_overrides([text])[0]
+    except Exception as error:  # Hydra's grammar raises several kinds, its own and Python's
+        name, equals, value = text.partition("=")
+        if not equals or not re.fullmatch(r"[~+]{0,2}[A-Za-z_][\w./@-]*", name, re.ASCII):
+            raise Refused(f"{text!r} is not an override. Write key=value or group=option.") from error
+        if re.match(r"""['"\[{]|\w+\(.*\)$""", value) or "${" in value:
+            cause = str(error).split("\nSee ")[0].splitlines()[-1].strip(" ^")
+            quoted = shlex.quote(f"{name}={_quote(value)}")
+            raise Refused(
+                f"The value of {name} cannot be read{f' ({cause})' if cause else ''}. "
+                f"Check its brackets and quotes or, if it is plain text, write {quoted}"
+            ) from error
+        # File names often hold what the grammar reserves: accents, brackets, an equals sign.
+        return parse_override(f"{name}={_quote(value)}")
+
+
+def _quote(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and "\\'"), text) + "'"
+
+
+def format_value(value: Any) -> str:
+    """The text that Hydra reads back as this value."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, str):
+        return value if _BARE.fullmatch(value) and not _NOT_TEXT.fullmatch(value) and value[0] != "~" else _quote(value)
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{format_value(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(format_value, value)) + "]"
+    return repr(value)
+
+
+def format_changes(changes: Mapping[str, Any]) -> list[str]:
+    """Overrides for these values. A name that starts with ~ is a key to remove."""
+    return [name if name.startswith("~") else f"{name}={format_value(value)}" for name, value in changes.items()]
+
+
+def override_name(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
+
+
+def merge_overrides(asked: Iterable[str], fix: Iterable[str]) -> list[str]:
+    """The same as `asked` followed by `fix`, without what `fix` takes back."""
+    fix = list(fix)
+    replaced = {override_name(text) for text in fix}
+    return [text for text in asked if override_name(text) not in replaced] + fix

@@ -1,0 +1,85 @@
+"""The whole config, and a flat index of its keys."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from operator import attrgetter
+from typing import Any, get_origin
+
+from trainyard.config.keys import LAYOUT, KeyInfo, key
+from trainyard.config.sections.checking import Check
+from trainyard.config.sections.cluster import Cluster
+from trainyard.config.sections.data import Data
+from trainyard.config.sections.layout import Batch, Parallel, Sharding
+from trainyard.config.sections.model import Model
+from trainyard.config.sections.numerics import Clipping, Precision
+from trainyard.config.sections.optimization import Optimizer, Schedule
+from trainyard.config.sections.training import Checkpoint, Run, Train
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What the user asked for. `None` means "derive"; the Plan holds the result."""
+
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    parallel: Parallel = field(default_factory=Parallel)
+    sharding: Sharding = field(default_factory=Sharding)
+    precision: Precision = field(default_factory=Precision)
+    clipping: Clipping = field(default_factory=Clipping)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    schedule: Schedule = field(default_factory=Schedule)
+    batch: Batch = field(default_factory=Batch)
+    train: Train = field(default_factory=Train)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    cluster: Cluster = field(default_factory=Cluster)
+    run: Run = field(default_factory=Run)
+    check: Check = field(default_factory=Check)
+    deepspeed: dict[str, Any] = key({}, "Tuning keys that go into DeepSpeed's config as they are.", LAYOUT)
+
+    def __getitem__(self, name: str) -> Any:
+        return attrgetter(name)(self)
+
+    def has_effect(self, name: str) -> bool:
+        needs = KEYS[name].info.needs
+        return needs is None or bool(needs.holds(self))
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    type: Any
+    default: Any
+    info: KeyInfo
+
+    @property
+    def is_open(self) -> bool:
+        """A mapping whose inner keys are the user's to choose."""
+        return get_origin(self.type) is dict
+
+
+SECTIONS: dict[str, type] = {"": Config}
+
+
+def _index(section: Any, prefix: str) -> Iterator[Key]:
+    for member in fields(section):
+        name = prefix + member.name
+        if isinstance(member.type, type) and is_dataclass(member.type):
+            SECTIONS[name] = member.type
+            yield from _index(member.type, name + ".")
+        else:
+            yield Key(name, member.type, {} if member.default is MISSING else member.default, member.metadata["key"])
+
+
+KEYS: dict[str, Key] = {entry.name: entry for entry in _index(Config, "")}
+
+
+def build_config(values: Mapping[str, Any]) -> Config:
+    """A Config from valid values under their dotted names."""
+    arguments: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+    for name, value in values.items():
+        section, _, leaf = name.rpartition(".")
+        arguments[section][leaf] = tuple(value) if isinstance(value, list) else value
+    for name in list(SECTIONS)[:0:-1]:  # inner sections first
+        parent, _, leaf = name.rpartition(".")
+        arguments[parent][leaf] = SECTIONS[name](**arguments[name])
+    return Config(**arguments[""])

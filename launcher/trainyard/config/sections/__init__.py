@@ -1,0 +1,1 @@
+"""The keys, by topic. Each is documented here and nowhere else."""

@@ -1,0 +1,51 @@
+from dataclasses import dataclass
+
+from trainyard.config.keys import LAYOUT, LEARNING, Needs, key
+
+UNDETERMINED = Needs(
+    "a global batch that the other batch keys leave open",
+    lambda c: not c.batch.global_size and not (c.batch.micro_size and c.batch.accumulation),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel:
+    """How the ranks share one model."""
+
+    dp: int | None = key(None, "Copies of the model. Unset: ranks / (tp * pp).", LAYOUT, at_least=1)
+    tp: int = key(1, "Ranks that split each layer. Fastest within one node.", LAYOUT, at_least=1)
+    pp: int = key(1, "Pipeline stages, each holding consecutive layers.", LAYOUT, at_least=1)
+    ep: int = key(1, "Data-parallel ranks that share out a layer's experts.", LAYOUT, at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """What ZeRO spreads over the data-parallel ranks."""
+
+    stage: int = key(
+        1, "0: nothing. 1: optimizer state. 2: gradients too. 3: weights too.", LAYOUT, at_least=0, at_most=3
+    )
+    overlap: bool = key(
+        False,
+        "Reduce gradients while backward still runs.",
+        LAYOUT,
+        Needs("parallel.pp=1: a pipeline reduces after its last backward", lambda c: c.parallel.pp == 1),
+    )
+    offload_optimizer: bool = key(False, "Keep masters and moments on the host, and update there.", LAYOUT)
+    offload_param: bool = key(False, "Keep stage 3's weight shards on the host.", LAYOUT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """global_size = micro_size * accumulation * dp. What is unset is derived."""
+
+    global_size: int | None = key(None, "Sequences in one optimizer step.", LEARNING, at_least=1)
+    micro_size: int | None = key(None, "Sequences in one forward pass on one rank.", LAYOUT, at_least=1)
+    accumulation: int | None = key(None, "Forward passes a step on each rank.", LAYOUT, at_least=1)
+    default_size: int = key(
+        48,
+        "The global batch if no other key decides it. Model presets set it.",
+        LEARNING,
+        UNDETERMINED,
+        at_least=1,
+    )

@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, key
+
+
+def _optimizer(*kinds: str) -> Needs:
+    return Needs(" or ".join(f"optimizer={kind}" for kind in kinds), lambda c: c.optimizer.kind in kinds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """The update rule."""
+
+    kind: str = key("adamw", "The optimizer plugin: adamw, lion, sgd, or an installed one.", LEARNING)
+    lr: float = key(3e-4, "The peak learning rate.", LEARNING, above=0)
+    weight_decay: float = key(0.01, "Decay of matrices. Biases and norm gains have none.", LEARNING, at_least=0)
+    betas: tuple[float, float] = key(
+        (0.9, 0.999),
+        "Decay rates of the moving averages.",
+        LEARNING,
+        _optimizer("adamw", "lion"),
+        at_least=0,
+        below=1,
+    )
+    eps: float = key(1e-8, "Added to the denominator.", LEARNING, _optimizer("adamw"), above=0)
+    momentum: float = key(0.0, "Decay rate of the velocity.", LEARNING, _optimizer("sgd"), at_least=0, below=1)
+    fused: bool = key(True, "false runs the same step in plain torch ops.", OPERATIONAL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How the learning rate changes. It advances once for each step that is not skipped."""
+
+    kind: Literal["cosine", "linear", "wsd", "constant"] = key(
+        "cosine", "The shape after warm-up. wsd holds the peak, then falls linearly.", LEARNING
+    )
+    warmup_steps: int | None = key(None, "Steps of linear warm-up. Unset: 5% of the run.", LEARNING, at_least=0)
+    final_fraction: float = key(
+        0.1,
+        "The rate at the end, as a share of the peak.",
+        LEARNING,
+        Needs("a schedule that decays", lambda c: c.schedule.kind != "constant"),
+        at_least=0,
+        at_most=1,
+    )
+    decay_fraction: float = key(
+        0.2,
+        "The share of the run, at its end, in which the rate falls.",
+        LEARNING,
+        Needs("schedule=wsd", lambda c: c.schedule.kind == "wsd"),
+        above=0,
+        at_most=1,
+    )

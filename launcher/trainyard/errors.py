@@ -1,0 +1,31 @@
+"""Errors whose message is written for the user. They are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TrainyardError(Exception):
+    exit_code = 1
+
+
+class Refused(TrainyardError):
+    """The input cannot be used. The message names the key or file, the cause and the fix."""
+
+    exit_code = 2
+
+
+class RunFailed(TrainyardError):
+    """Training started and could not go on."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that was most likely meant."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing."""
+    match = nearest(word, choices)
+    return f" Did you mean {match}?" if match else ""

@@ -1,0 +1,32 @@
+"""Plugins by entry point or import path. Each is imported only when it is chosen."""
+
+import pkgutil
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from trainyard.errors import Refused, did_you_mean
+
+
+@cache
+def registered(group: str) -> dict[str, str]:
+    """Names and import paths in the entry-point group `trainyard.GROUP`."""
+    return {point.name: point.value for point in metadata.entry_points(group=f"trainyard.{group}")}
+
+
+def load_plugin(group: str, name: str, target: str | None = None) -> Any:
+    """The object that `target` names or, without one, the entry point `name`."""
+    path = target or registered(group).get(name)
+    if path is None:
+        names = sorted(registered(group))
+        raise Refused(
+            f"No plugin named {name} is installed in trainyard.{group}.{did_you_mean(name, names)} "
+            f"Installed: {', '.join(names) or 'none'}."
+        )
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise Refused(
+            f"The plugin {target or f'{name} ({path})'} could not be loaded: "
+            f"{type(error).__name__}: {error}. Repair or reinstall its package."
+        ) from error

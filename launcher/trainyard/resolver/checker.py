@@ -1,0 +1,46 @@
+"""Overrides in, a report out: composes, validates, gathers facts, resolves and tries the fixes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainyard.config.compose import Composer
+from trainyard.config.validate import validate
+from trainyard.errors import Refused
+from trainyard.resolver.facts import Gatherer
+from trainyard.resolver.findings import ERROR, Finding
+from trainyard.resolver.repair import Repair
+from trainyard.resolver.report import Report
+from trainyard.resolver.resolve import Resolution, resolve
+
+
+class Checker:
+    """Keeps files and facts between checks, so that the second is far cheaper than the first."""
+
+    def __init__(
+        self, config_dirs: Sequence[str | Path] = (), config_name: str = "config", launching: bool = False
+    ) -> None:
+        self.composer = Composer(config_dirs, config_name)
+        self.gather = Gatherer(launching)
+
+    def forget_facts(self) -> None:
+        self.gather = Gatherer(self.gather.launching)
+
+    def resolve(self, overrides: Sequence[str]) -> Resolution:
+        """Without trying fixes. Raises Refused for a file or override that cannot be read."""
+        settings, unknown_options = self.composer.compose(overrides)
+        validated = validate(settings)
+        validated.unknown_keys[:0] = unknown_options
+        for problem in unknown_options:  # the keys of that group cannot be judged without it
+            validated.invalid.update(f"{group}.{leaf}" for group in problem.keys or () for leaf in ("kind", "dtype"))
+        return resolve(validated, self.gather(validated.config))
+
+    def check(self, overrides: Sequence[str]) -> Report:
+        try:
+            resolution = self.resolve(overrides)
+        except Refused as error:
+            unreadable = [Finding("unreadable-config", ERROR, str(error))]
+            return Report(list(overrides), unreadable, left_to_user=unreadable)
+        repair = Repair(resolution, lambda fix: self.resolve([*overrides, *fix]))
+        fix, left_to_user = repair.whole_fix()
+        repair.fill_in_fixes()
+        return Report(list(overrides), resolution.findings, resolution.draft, resolution.plan, fix, left_to_user)

@@ -1,0 +1,72 @@
+"""The config that DeepSpeed gets.
+
+Clipping and loss scaling are applied by our own step. They are written out all the same, as
+DeepSpeed's defaults differ by wrapper, and a missing gradient_clipping means 1.0.
+"""
+
+import math
+from typing import Any
+
+from trainyard.config.settings import flatten, nest
+from trainyard.resolver.draft import Draft
+
+LARGEST_BUCKET = 50_000_000  # DeepSpeed's own default of 5e8 elements is allocated whatever the model
+SMALLEST_BUCKET = 1_000_000
+
+
+def deepspeed_config(draft: Draft) -> dict[str, Any]:
+    return nest(dict(flatten(planned_config(draft))) | dict(flatten(draft.config.deepspeed)))
+
+
+def planned_config(draft: Draft) -> dict[str, Any]:
+    """Without the user's own `deepspeed` keys."""
+    precision, clipping, batch = draft.config.precision, draft.config.clipping, draft.batch
+    config: dict[str, Any] = {
+        "train_batch_size": batch.global_size,
+        "train_micro_batch_size_per_gpu": batch.micro_size,
+        "gradient_accumulation_steps": batch.accumulation,
+        "gradient_clipping": clipping.max_norm if clipping.kind == "global_norm" else 0,
+        "bf16": {"enabled": precision.weights == "bf16"},
+        "fp16": {"enabled": precision.weights == "fp16"},
+        "data_types": {"grad_accum_dtype": precision.gradients},
+        "communication_data_type": precision.gradients,
+        "zero_optimization": _zero(draft),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if precision.weights == "fp16":
+        scale = precision.loss_scale
+        config["fp16"] |= {
+            "loss_scale": 0 if scale.dynamic else scale.initial,
+            "initial_scale_power": max(0, round(math.log2(scale.initial))),
+            "loss_scale_window": scale.window,
+            "hysteresis": scale.hysteresis,
+            "min_loss_scale": scale.minimum,
+        }
+    if draft.parallel.pp > 1:
+        config["pipeline"] = {"pipe_partitioned": False, "grad_partitioned": False}
+    return config
+
+
+def _zero(draft: Draft) -> dict[str, Any]:
+    sharding, shape, degrees = draft.config.sharding, draft.known_shape, draft.parallel
+    bucket = LARGEST_BUCKET
+    if shape:
+        local = math.ceil(shape.parameters / (degrees.tp * degrees.pp))
+        bucket = min(LARGEST_BUCKET, max(local // 8, min(local, SMALLEST_BUCKET)))
+    zero: dict[str, Any] = {
+        "stage": sharding.stage,
+        "overlap_comm": draft.wait_for_reduction,
+        "reduce_bucket_size": bucket,
+    }
+    if sharding.stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_reuse_distance": bucket,
+            "stage3_max_live_parameters": 4 * bucket,
+            "stage3_param_persistence_threshold": 10 * shape.hidden if shape else 10_000,
+        }
+    for name in ("offload_optimizer", "offload_param"):
+        if getattr(sharding, name):
+            zero[name] = {"device": "cpu", "pin_memory": draft.device == "cuda"}
+    return zero

@@ -1,0 +1,203 @@
+"""Values derived from the config and the facts. Each is computed when a rule or the Plan asks."""
+
+import hashlib
+import heapq
+import json
+import math
+from functools import cached_property
+from typing import Any
+
+from trainyard.config.keys import LEARNING
+from trainyard.config.schema import KEYS
+from trainyard.config.validate import Validated
+from trainyard.resolver.facts import Facts
+from trainyard.resolver.facts.hub import tokenizer_name
+from trainyard.resolver.families import family_shape
+from trainyard.resolver.plan import BatchSizes, Degrees
+from trainyard.resolver.shape import BYTES_VOCAB, Shape, decoder_shape
+
+# A derived micro-batch holds at most this many elements of the residual stream.
+MICRO_BATCH_ELEMENTS = 1 << 21
+_LEARNING_KEYS = [name for name, key in KEYS.items() if key.info.role is LEARNING and name != "batch.default_size"]
+_SHAPE_KEYS = [name for name in KEYS if name.startswith("model.") and name != "model.dropout"]
+
+
+class Underivable(Exception):
+    """A value rests on one that is invalid or unknown. A rule that meets this is skipped."""
+
+
+def divisors(number: int) -> list[int]:
+    low = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*low, *(number // d for d in low)})
+
+
+class Draft:
+    def __init__(self, validated: Validated, facts: Facts) -> None:
+        self.validated, self.config, self.facts = validated, validated.config, facts
+
+    def require(self, *keys: str) -> None:
+        if not self.validated.invalid.isdisjoint(keys):
+            raise Underivable
+
+    def was_set(self, name: str) -> bool:
+        """Whether the user chose this key's value, rather than the schema or one of our presets."""
+        return self.validated.settings.origin(name).by_user
+
+    @cached_property
+    def runs_here(self) -> bool:
+        """Whether the facts about this machine are those of the machine that will train."""
+        cluster = self.config.cluster
+        stands_in = cluster.gpu is not None and (cluster.nodes > 1 or not self.facts.machine.gpus)
+        return cluster.kind == "local" and (self.facts.launching or not stands_in)
+
+    @cached_property
+    def device(self) -> str:
+        self.require("cluster.device", "cluster.gpu")
+        cluster = self.config.cluster
+        if cluster.device != "auto":
+            return cluster.device
+        return "cuda" if cluster.gpu or self.facts.machine.gpus else "cpu"
+
+    @cached_property
+    def procs_per_node(self) -> int:
+        self.require("cluster.nodes", "cluster.procs_per_node")
+        cluster, parallel = self.config.cluster, self.config.parallel
+        if cluster.procs_per_node:
+            return cluster.procs_per_node
+        self.require("parallel.dp", "parallel.tp", "parallel.pp", "parallel.ep")
+        if parallel.dp is None and self.device == "cuda" and self.runs_here and self.facts.machine.gpus:
+            return len(self.facts.machine.gpus)
+        return math.ceil((parallel.dp or parallel.ep) * parallel.tp * parallel.pp / cluster.nodes)
+
+    @cached_property
+    def world_size(self) -> int:
+        return self.config.cluster.nodes * self.procs_per_node
+
+    @cached_property
+    def parallel(self) -> Degrees:
+        self.require("parallel.dp", "parallel.tp", "parallel.pp", "parallel.ep")
+        asked = self.config.parallel
+        dp, left_over = divmod(self.world_size, asked.tp * asked.pp)
+        if left_over or asked.dp not in (None, dp):
+            raise Underivable
+        return Degrees(dp, asked.tp, asked.pp, asked.ep)
+
+    @cached_property
+    def global_size(self) -> int:
+        self.require("batch.global_size", "batch.micro_size", "batch.accumulation", "batch.default_size")
+        batch = self.config.batch
+        if batch.global_size is None and batch.micro_size and batch.accumulation:
+            return batch.micro_size * batch.accumulation * self.parallel.dp
+        return batch.global_size or batch.default_size
+
+    @cached_property
+    def batch(self) -> BatchSizes:
+        asked, per_rank = self.config.batch, self.global_size // self.parallel.dp
+        if per_rank == 0:
+            raise Underivable
+        micro = asked.micro_size or (per_rank // asked.accumulation if asked.accumulation else self._micro(per_rank))
+        accumulation = asked.accumulation or per_rank // micro
+        if micro * accumulation * self.parallel.dp != self.global_size:
+            raise Underivable
+        return BatchSizes(self.global_size, micro, accumulation)
+
+    def _micro(self, per_rank: int) -> int:
+        hidden = self.known_shape.hidden if self.known_shape else 1024
+        limit = MICRO_BATCH_ELEMENTS // (hidden * self.config.data.seq_len)
+        if self.parallel.pp > 1:  # enough micro-batches to keep the stages busy
+            limit = min(limit, per_rank // (2 * self.parallel.pp))
+        return next((size for size in range(min(limit, per_rank), 1, -1) if per_rank % size == 0), 1)
+
+    @cached_property
+    def steps(self) -> int:
+        self.require("train.steps")
+        return self.config.train.steps
+
+    @cached_property
+    def warmup_steps(self) -> int:
+        self.require("schedule.warmup_steps")
+        if self.config.schedule.warmup_steps is not None:
+            return self.config.schedule.warmup_steps
+        earlier = self.facts.run.learning.get("schedule.warmup_steps")  # a run that is extended keeps its own
+        return earlier if isinstance(earlier, int) else self.steps // 20
+
+    @cached_property
+    def tokenizer(self) -> str:
+        self.require("data.tokenizer", "model.path")
+        return tokenizer_name(self.config)
+
+    @cached_property
+    def tokenizer_vocab(self) -> int:
+        if self.tokenizer == "bytes":
+            return BYTES_VOCAB
+        if self.facts.data.prepared:
+            return self.facts.data.prepared.vocab
+        raise Underivable
+
+    @cached_property
+    def known_shape(self) -> Shape | None:
+        """None for a model whose dimensions cannot be known here."""
+        model = self.config.model
+        if not self.validated.invalid.isdisjoint(_SHAPE_KEYS):
+            return None
+        if self.facts.model:
+            return family_shape(self.facts.model.config)
+        if not model.is_built_in or model.hidden < model.heads:
+            return None
+        try:
+            return decoder_shape(model, model.vocab or self.tokenizer_vocab)
+        except Underivable:  # until the tokenizer is loaded, the model that it came with stands in
+            stated = self.facts.tokenizer.config.get("vocab_size") if self.facts.tokenizer else None
+            return decoder_shape(model, stated) if isinstance(stated, int) else None
+
+    @property
+    def shape(self) -> Shape:
+        if self.known_shape is None:
+            raise Underivable
+        return self.known_shape
+
+    @cached_property
+    def stage_layers(self) -> list[int]:
+        """Each block goes to the stage with the least work. The last starts with the output layer."""
+        stages = self.parallel.pp
+        if stages == 1:
+            return [self.known_shape.layers] if self.known_shape else []
+        if (shape := self.known_shape) is None:
+            return []
+        if stages > shape.layers:
+            raise Underivable
+        block = shape.attention_parameters + shape.experts_per_token * shape.mlp_parameters
+        counts = [1] * stages
+        # Among equals the later stage takes it: earlier ones hold more micro-batches in flight.
+        loads = [(shape.embedding_parameters * (stage == stages - 1), -stage) for stage in range(stages)]
+        heapq.heapify(loads)
+        for _ in range(shape.layers - stages):
+            load, negated = loads[0]
+            counts[-negated] += 1
+            heapq.heapreplace(loads, (load + block, negated))
+        return counts
+
+    @cached_property
+    def wait_for_reduction(self) -> bool:
+        return self.config.sharding.overlap and self.parallel.pp == 1
+
+    @cached_property
+    def learning(self) -> dict[str, Any]:
+        """The values that decide what is learned, in the form that a Plan stores."""
+        self.require(*_LEARNING_KEYS)
+        values = {name: self.config[name] for name in _LEARNING_KEYS if self.config.has_effect(name)}
+        values |= {
+            "batch.global_size": self.global_size,
+            "schedule.warmup_steps": self.warmup_steps,
+            "data.tokenizer": self.tokenizer,
+        }
+        if self.facts.model and self.facts.model.config.get("output_router_logits"):
+            values["batch.micro_size"] = self.batch.micro_size  # its balancing loss is per micro-batch
+        secret = set(self.validated.references)
+        if "model.path" in secret:
+            secret.add("data.tokenizer")
+        for name in secret & values.keys():
+            values[name] = "sha256:" + hashlib.sha256(repr(values[name]).encode()).hexdigest()
+        if self.facts.data.prepared:
+            values["data.path"] = self.facts.data.prepared.digest
+        return json.loads(json.dumps(values))

@@ -1,0 +1,50 @@
+"""Everything that the resolver needs from outside the config, gathered without torch."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from trainyard.config.schema import Config
+from trainyard.resolver.facts.data import DataFacts, gather_data
+from trainyard.resolver.facts.earlier import RunFacts, gather_run, init_from_problem
+from trainyard.resolver.facts.hub import Repository, gather_repository, tokenizer_name
+from trainyard.resolver.facts.machine import Machine, gather_machine
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    machine: Machine
+    launching: bool  # false in a dry-run, which may describe another machine
+    model: Repository | None  # what model.path names
+    tokenizer: Repository | None  # None for bytes
+    data: DataFacts
+    run: RunFacts
+    init_from_problem: str | None
+
+
+class Gatherer:
+    """Looks at each thing once, however many configs are resolved."""
+
+    def __init__(self, launching: bool = False) -> None:
+        self.launching = launching
+        self._seen: dict[Hashable, Any] = {}
+
+    def __call__(self, config: Config) -> Facts:
+        tokenizer = tokenizer_name(config)
+        tokenizer_facts = None if tokenizer == "bytes" else self._once(gather_repository, tokenizer)
+        return Facts(
+            machine=self._once(gather_machine),
+            launching=self.launching,
+            model=self._once(gather_repository, config.model.path) if config.model.path else None,
+            tokenizer=tokenizer_facts,
+            data=self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder),
+            run=self._once(gather_run, config.run.dir),
+            init_from_problem=self._once(init_from_problem, config.train.init_from),
+        )
+
+    def _once(self, gather: Callable[..., T], *arguments: Hashable) -> T:
+        if (gather, arguments) not in self._seen:
+            self._seen[gather, arguments] = gather(*arguments)
+        return self._seen[gather, arguments]

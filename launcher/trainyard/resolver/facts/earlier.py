@@ -1,0 +1,50 @@
+"""What the run folder holds already."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainyard.errors import Refused
+from trainyard.runs.checkpoints import find_checkpoint, list_checkpoints
+from trainyard.runs.folder import DEFAULT_PARENT, RunFolder
+from trainyard.storage import read_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    problem: str | None = None
+    free_bytes: int = 0
+    saved_step: int = 0  # of the newest checkpoint; 0 if there is nothing to resume
+    learning: dict[str, Any] = field(default_factory=dict)  # of the earlier Plan
+
+
+def gather_run(directory: str | None) -> RunFacts:
+    try:
+        folder = RunFolder(directory or DEFAULT_PARENT)
+        existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+        if not existing.is_dir():
+            return RunFacts(problem=f"{existing} is a file, not a folder.")
+        if not os.access(existing, os.W_OK):
+            return RunFacts(problem=f"You may not write to {existing}.")
+        free_bytes = shutil.disk_usage(existing).free
+        if directory and (foreign := folder.foreign_files()):
+            return RunFacts(problem=f"{folder.path} is not a run folder, and its {foreign[0]} would be overwritten.")
+        if directory is None or not (checkpoints := list_checkpoints(folder.checkpoints)):
+            return RunFacts(free_bytes=free_bytes)
+        learning = read_json(folder.plan)["learning"]
+        return RunFacts(free_bytes=free_bytes, saved_step=checkpoints[-1].step, learning=learning)
+    except (OSError, RuntimeError, ValueError, KeyError) as error:
+        return RunFacts(problem=f"The run folder cannot be read: {str(error)[:300]}.")
+    except Refused as error:
+        return RunFacts(problem=str(error))
+
+
+def init_from_problem(source: str | None) -> str | None:
+    try:
+        if source:
+            find_checkpoint(Path(source).expanduser())
+    except (Refused, OSError, RuntimeError) as error:
+        return str(error)[:500]
+    return None

@@ -1,0 +1,69 @@
+"""The machine that the check runs on."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainyard.versions import installed
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory_bytes: int
+    capability: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    gpus: tuple[Device, ...]  # the visible ones that the installed torch can use
+    memory_bytes: int
+    deepspeed: str | None
+    transformers: str | None
+    working_dir: str
+
+
+def gather_machine() -> Machine:
+    return Machine(
+        gpus=() if (installed("torch") or "").endswith("+cpu") else visible_gpus(),
+        memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        deepspeed=installed("deepspeed"),
+        transformers=installed("transformers"),
+        working_dir=str(Path.cwd()),
+    )
+
+
+def visible_gpus() -> tuple[Device, ...]:
+    if not shutil.which("nvidia-smi"):
+        return ()
+    query = [
+        "nvidia-smi",
+        "--query-gpu=index,uuid,name,memory.total,compute_cap",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return select_visible(listing, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def select_visible(listing: str, visible: str | None) -> tuple[Device, ...]:
+    """As CUDA reads the variable: indices or UUID prefixes, up to the first that names nothing."""
+    rows = [row for line in listing.splitlines() if len(row := line.split(", ")) == 5]
+    chosen = []
+    for word in [row[0] for row in rows] if visible is None else map(str.strip, visible.split(",")):
+        if word.startswith("MIG-") and rows:  # a slice of a GPU, whose size the listing does not give
+            chosen.append(Device(rows[0][2], 0, _number(rows[0][4])))
+            continue
+        row = next((row for row in rows if word == row[0] or (len(word) > 4 and row[1].startswith(word))), None)
+        if found is None:
+            break
+        chosen.append(Device(found[2], int(_number(found[3])) << 20, _number(found[4])))
+    return tuple(chosen)
+
+
+def _number(text: str) -> float:
+    return float(text) if text.replace(".", "", 1).isdigit() else 0.0  # "[N/A]" on unified memory

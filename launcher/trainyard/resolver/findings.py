@@ -1,0 +1,57 @@
+"""What rules yield, and what the user is shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+# New values by key or group. A name that starts with ~ is a key to remove.
+Changes = Mapping[str, Any]
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+ERROR, WARNING, NOTE = Severity
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fixes: Sequence[Changes] = ()  # best first; the resolver tries them
+    keys: tuple[str, ...] | None = None  # in place of the rule's own
+    severity: Severity | None = None  # in place of the rule's own
+
+
+@dataclass(frozen=True)
+class KeyState:
+    name: str
+    value: Any
+    origin: str
+
+
+@dataclass
+class Finding:
+    rule: str
+    severity: Severity
+    message: str
+    states: tuple[KeyState, ...] = ()
+    proposals: Sequence[Changes] = ()
+    fix: list[str] = field(default_factory=list)  # the proposal that was found to work, as overrides
+
+    @property
+    def keys(self) -> list[str]:
+        return [state.name for state in self.states]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "severity": self.severity.value,
+            "message": self.message,
+            "keys": self.keys,
+            "origins": {state.name: state.origin for state in self.states},
+            "fix": self.fix,
+        }

@@ -1,0 +1,63 @@
+"""The result of a check, as the Python API returns it."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, is_dataclass
+from typing import Any
+
+from trainyard.resolver.deepspeed_config import deepspeed_config
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.findings import ERROR, WARNING, Finding
+from trainyard.resolver.plan import Plan
+
+
+@dataclass
+class Report:
+    overrides: list[str]
+    findings: list[Finding]
+    draft: Draft | None = None  # None if the config could not even be read
+    plan: Plan | None = None  # None after errors
+    fix: list[str] = field(default_factory=list)  # appended to the command, repairs all but `left_to_user`
+    left_to_user: list[Finding] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is ERROR]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is WARNING]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "findings": [finding.to_json() for finding in self.findings],
+            "fix": [] if self.left_to_user else self.fix,
+            "plan": derived_values(self.draft) if self.draft else {},
+        }
+
+
+def derived_values(draft: Draft) -> dict[str, Any]:
+    """The Plan for a reader. After errors, what could not be derived is None."""
+    sources = {
+        "device": lambda: draft.device,
+        "world_size": lambda: draft.world_size,
+        "procs_per_node": lambda: draft.procs_per_node,
+        "parallel": lambda: draft.parallel,
+        "stage_layers": lambda: draft.stage_layers,
+        "batch": lambda: draft.batch,
+        "steps": lambda: draft.steps,
+        "warmup_steps": lambda: draft.warmup_steps,
+        "wait_for_reduction": lambda: draft.wait_for_reduction,
+        "parameters": lambda: draft.shape.parameters,
+        "deepspeed": lambda: deepspeed_config(draft),
+    }
+    values: dict[str, Any] = dict.fromkeys(sources)
+    for name, source in sources.items():
+        with suppress(Underivable):
+            value: Any = source()
+            values[name] = asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+    return values

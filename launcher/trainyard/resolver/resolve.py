@@ -1,0 +1,66 @@
+"""`resolve` is pure: the same config and facts give the same Plan and findings."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainyard.config.validate import Validated
+from trainyard.resolver.deepspeed_config import deepspeed_config
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.facts import Facts
+from trainyard.resolver.findings import ERROR, Finding, KeyState
+from trainyard.resolver.plan import Plan
+from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.rule import Rule
+
+
+@dataclass
+class Resolution:
+    draft: Draft
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is ERROR]
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        return None if self.errors else _plan(self.draft)
+
+
+def resolve(validated: Validated, facts: Facts) -> Resolution:
+    draft = Draft(validated, facts)
+    return Resolution(draft, [finding for rule in RULES for finding in _apply(rule, draft)])
+
+
+def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
+    validated = draft.validated
+    # One mistake gives one finding: a rule that rests on an invalid value says nothing.
+    with suppress(Underivable):
+        draft.require(*rule.keys)
+        for problem in rule.check(draft):
+            keys = rule.keys if problem.keys is None else problem.keys
+            states = tuple(KeyState(name, validated.shown(name), str(validated.settings.origin(name))) for name in keys)
+            yield Finding(rule.name, problem.severity or rule.severity, problem.message, states, problem.fixes)
+
+
+def _plan(draft: Draft) -> Plan:
+    return Plan(
+        config=draft.config,
+        references=draft.validated.references,
+        working_dir=draft.facts.machine.working_dir,
+        device=draft.device,
+        world_size=draft.world_size,
+        procs_per_node=draft.procs_per_node,
+        parallel=draft.parallel,
+        stage_layers=draft.stage_layers,
+        batch=draft.batch,
+        steps=draft.steps,
+        warmup_steps=draft.warmup_steps,
+        wait_for_reduction=draft.wait_for_reduction,
+        shape=draft.known_shape,
+        data=draft.facts.data.prepared,
+        learning=draft.learning,
+        deepspeed=deepspeed_config(draft),
+    )

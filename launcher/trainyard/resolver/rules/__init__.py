@@ -1,0 +1,19 @@
+"""The rules, by topic, in the order in which their findings are shown."""
+
+from trainyard.resolver.rules import (
+    batch,
+    data,
+    escape_hatch,
+    estimates,
+    hardware,
+    keys,
+    layout,
+    machine,
+    model,
+    precision,
+    resume,
+)
+from trainyard.resolver.rules.rule import Rule
+
+TOPICS = (keys, machine, model, layout, batch, precision, hardware, escape_hatch, data, resume, estimates)
+RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, Rule)]

@@ -1,0 +1,147 @@
+"""Parallel degrees and ZeRO."""
+
+from collections.abc import Iterator
+
+from trainyard.resolver.draft import Draft, divisors
+from trainyard.resolver.findings import Changes, Problem
+from trainyard.resolver.rules.rule import rule
+
+# Families whose layers DeepSpeed's AutoTP splits into plain columns and rows.
+AUTOTP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
+
+
+def lower_degrees(name: str, asked: int, total: int) -> list[Changes]:
+    """The smaller degrees that divide `total`, nearest first."""
+    return [{name: degree} for degree in reversed(divisors(total)) if degree < asked]
+
+
+@rule(
+    "degrees-fill-world",
+    keys=("parallel.dp", "parallel.tp", "parallel.pp", "cluster.nodes", "cluster.procs_per_node"),
+)
+def degrees_fill_world(draft: Draft) -> Iterator[Problem]:
+    """Every rank has one place: dp * tp * pp is the number of ranks."""
+    asked, world, nodes = draft.config.parallel, draft.world_size, draft.config.cluster.nodes
+    copy = asked.tp * asked.pp
+    if world % copy:
+        pairs = [(tp, pp) for tp in divisors(world) if tp <= asked.tp for pp in divisors(world // tp) if pp <= asked.pp]
+        pairs.sort(key=lambda pair: (-pair[0] * pair[1], -pair[0]))
+        fixes: list[Changes] = [
+            {name: new for name, new in (("parallel.tp", tp), ("parallel.pp", pp)) if new != draft.config[name]}
+            for tp, pp in pairs
+        ]
+        yield Problem(f"{world} ranks cannot be divided into model copies of tp * pp = {copy} ranks.", fixes)
+    elif asked.dp not in (None, world // copy):
+        yield Problem(
+            f"dp * tp * pp is {(asked.dp or 1) * copy}, and there are {world} ranks on {nodes} node(s).",
+            [{"parallel.dp": world // copy}],
+        )
+
+
+@rule("tp-model", keys=("parallel.tp", "model.kind"))
+def tp_model(draft: Draft) -> Iterator[Problem]:
+    """Tensor parallelism needs to know how the model's layers split."""
+    if draft.config.parallel.tp == 1 or draft.config.model.is_built_in:
+        return
+    family = draft.facts.model.config.get("model_type") if draft.facts.model else draft.config.model.kind
+    if family and family not in (*AUTOTP_FAMILIES, "hf"):
+        yield Problem(
+            f"A {family} model cannot be split by tp. The built-in decoder can, and through AutoTP: "
+            f"{', '.join(AUTOTP_FAMILIES)}. ZeRO stage 3 shards any model.",
+            [{"parallel.tp": 1}],
+        )
+
+
+@rule("tp-divides-kv-heads", keys=("parallel.tp", "model.kv_heads"))
+def tp_divides_kv_heads(draft: Draft) -> Iterator[Problem]:
+    """Each tensor-parallel rank holds whole KV heads, so tp must divide their number."""
+    tp, kv_heads = draft.config.parallel.tp, draft.shape.kv_heads
+    if kv_heads % tp:
+        yield Problem(
+            f"{kv_heads} KV heads cannot be split evenly over {tp} ranks.",
+            lower_degrees("parallel.tp", tp, kv_heads),
+            keys=("parallel.tp", "model.path") if draft.facts.model else None,
+        )
+
+
+@rule("tp-within-widths", keys=("parallel.tp", "model.ffn", "model.vocab"))
+def tp_within_widths(draft: Draft) -> Iterator[Problem]:
+    """The MLP and the vocabulary need not divide by tp, but each rank must get some of both."""
+    tp, narrowest = draft.config.parallel.tp, min(draft.shape.ffn, draft.shape.vocab)
+    if narrowest < tp <= draft.shape.kv_heads:
+        yield Problem(f"A width of {narrowest} cannot be split over {tp} ranks.", lower_degrees("parallel.tp", tp, tp))
+
+
+@rule("pp-model", keys=("parallel.pp", "model.kind"))
+def pp_model(draft: Draft) -> Iterator[Problem]:
+    """A pipeline needs the model as a list of layers, which a Hugging Face model does not give."""
+    if draft.config.parallel.pp > 1 and draft.config.model.kind == "hf":
+        yield Problem(
+            "model=hf cannot be cut into pipeline stages. ZeRO stage 3 shards any model.",
+            [{"parallel.pp": 1}],
+        )
+
+
+@rule("pp-within-layers", keys=("parallel.pp", "model.layers"))
+def pp_within_layers(draft: Draft) -> Iterator[Problem]:
+    """Each stage holds at least one block. The layers need not divide evenly."""
+    pp, layers = draft.config.parallel.pp, draft.shape.layers
+    if pp > layers:
+        yield Problem(f"{layers} layers cannot fill {pp} stages.", lower_degrees("parallel.pp", layers + 1, pp))
+
+
+@rule("pipeline-zero-stage", keys=("sharding.stage", "parallel.pp"))
+def pipeline_zero_stage(draft: Draft) -> Iterator[Problem]:
+    """Stages 2 and 3 communicate in every micro-batch, which DeepSpeed's pipeline engine refuses."""
+    if draft.config.parallel.pp > 1 and draft.config.sharding.stage > 1:
+        yield Problem(
+            "DeepSpeed's pipeline engine runs with ZeRO stage 0 or 1 only.",
+            [{"sharding.stage": 1}, {"parallel.pp": 1}],
+        )
+
+
+@rule("ep-divides-experts", keys=("parallel.ep", "model.experts"))
+def ep_divides_experts(draft: Draft) -> Iterator[Problem]:
+    """Each expert-parallel rank holds equally many of the built-in decoder's experts."""
+    ep = draft.config.parallel.ep
+    if ep == 1:
+        return
+    experts = draft.shape.experts if draft.config.model.is_built_in else 0
+    if experts == 0:
+        yield Problem("ep needs the built-in decoder with experts, such as model=tiny_moe.", [{"parallel.ep": 1}])
+    elif experts % ep:
+        yield Problem(
+            f"{experts} experts cannot be shared evenly by {ep} ranks.",
+            lower_degrees("parallel.ep", ep, experts),
+        )
+
+
+@rule("ep-divides-dp", keys=("parallel.ep", "parallel.dp"))
+def ep_divides_dp(draft: Draft) -> Iterator[Problem]:
+    """Experts are shared out among data-parallel ranks, which exchange their tokens."""
+    ep, dp = draft.parallel.ep, draft.parallel.dp
+    if dp % ep:
+        yield Problem(f"dp = {dp} ranks cannot form groups of ep = {ep}.", lower_degrees("parallel.ep", ep, dp))
+
+
+@rule("experts-zero-stage", keys=("sharding.stage", "parallel.ep"))
+def experts_zero_stage(draft: Draft) -> Iterator[Problem]:
+    """DeepSpeed's stage 3 shards every parameter over all of dp, and refuses expert groups."""
+    if draft.config.parallel.ep > 1 and draft.config.sharding.stage == 3:
+        yield Problem(
+            "Expert parallelism runs with ZeRO stages 0 to 2 only.",
+            [{"sharding.stage": 2}, {"parallel.ep": 1}],
+        )
+
+
+@rule("offload-needs-stage", keys=("sharding.stage", "sharding.offload_optimizer", "sharding.offload_param"))
+def offload_needs_stage(draft: Draft) -> Iterator[Problem]:
+    """DeepSpeed offloads only what it shards. At a lower stage it accepts the setting and ignores it."""
+    sharding = draft.config.sharding
+    for name, lowest in (("sharding.offload_optimizer", 1), ("sharding.offload_param", 3)):
+        if draft.config[name] and sharding.stage < lowest:
+            yield Problem(
+                f"{name} needs ZeRO stage {lowest}{' or higher' * (lowest < 3)}; DeepSpeed would ignore it.",
+                [{"sharding.stage": lowest}, {name: False}],
+                keys=(name, "sharding.stage"),
+            )

@@ -1,0 +1,58 @@
+"""The machine and what is installed on it."""
+
+from collections.abc import Iterator
+
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Problem
+from trainyard.resolver.rules.rule import rule
+from trainyard.versions import deepspeed_problem
+
+
+@rule("deepspeed-version")
+def deepspeed_version(draft: Draft) -> Iterator[Problem]:
+    """Our step reads DeepSpeed's private buffers, so any other version could train wrongly in silence."""
+    if problem := deepspeed_problem(draft.facts.machine.deepspeed):
+        yield Problem(problem, severity=ERROR if draft.runs_here or draft.facts.launching else WARNING)
+
+
+@rule("hf-extra", keys=("model.path", "data.tokenizer"))
+def hf_extra(draft: Draft) -> Iterator[Problem]:
+    """Hugging Face models and tokenizers need the transformers package."""
+    if (draft.facts.model or draft.facts.tokenizer) and not draft.facts.machine.transformers:
+        yield Problem("transformers is not installed. Install Trainyard with its hf extra: pip install '.[hf]'")
+
+
+@rule("visible-devices", keys=("cluster.device", "cluster.procs_per_node"))
+def visible_devices(draft: Draft) -> Iterator[Problem]:
+    """Each CUDA rank needs a GPU of its own, among those that CUDA_VISIBLE_DEVICES leaves."""
+    visible = len(draft.facts.machine.gpus)
+    if draft.device != "cuda" or not draft.runs_here:
+        return
+    if visible == 0:
+        yield Problem(
+            "This machine has no GPU that the installed torch can use. To check a run for another "
+            "machine, name its GPU, as in `trainyard check cluster.gpu=h100_80gb`.",
+            [{"cluster.device": "cpu"}],
+        )
+    elif draft.procs_per_node > visible:
+        yield Problem(
+            f"{draft.procs_per_node} ranks need as many GPUs, and {visible} are visible.",
+            [{"cluster.procs_per_node": visible}],
+        )
+
+
+@rule("local-is-one-node", keys=("cluster.kind", "cluster.nodes"))
+def local_is_one_node(draft: Draft) -> Iterator[Problem]:
+    """cluster=local starts ranks on this machine only."""
+    if draft.runs_here and draft.config.cluster.nodes > 1:
+        yield Problem(
+            f"cluster=local cannot start {draft.config.cluster.nodes} nodes. Choose cluster=slurm or cluster=ssh.",
+            [{"cluster.nodes": 1, "cluster.procs_per_node": draft.world_size}, {"cluster.nodes": 1}],
+        )
+
+
+@rule("other-machine", keys=("cluster.kind", "cluster.gpu"), severity=NOTE)
+def other_machine(draft: Draft) -> Iterator[Problem]:
+    """A dry-run may describe GPUs that are not here. Their number is checked where the run starts."""
+    if draft.config.cluster.kind == "local" and not draft.runs_here:
+        yield Problem("Not checked: the devices. This describes another machine, and would not start on this one.")

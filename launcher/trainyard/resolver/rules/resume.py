@@ -1,0 +1,69 @@
+"""The run folder, and the run that it may hold."""
+
+from collections.abc import Iterator
+
+from trainyard.config.overrides import format_value
+from trainyard.config.schema import KEYS
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import NOTE, Problem
+from trainyard.resolver.rules.rule import rule
+
+
+@rule("run-folder", keys=("run.dir",))
+def run_folder(draft: Draft) -> Iterator[Problem]:
+    """The run folder must be writable, and hold either an earlier run or nothing that a run would overwrite."""
+    if draft.facts.run.problem:
+        yield Problem(f"{draft.facts.run.problem} Name another folder in run.dir.", [{"run.dir": None}])
+
+
+@rule("init-from", keys=("train.init_from",))
+def init_from(draft: Draft) -> Iterator[Problem]:
+    """A new run can start from the weights of a run folder's newest checkpoint, or of one checkpoint."""
+    if draft.facts.init_from_problem and not draft.facts.run.saved_step:
+        yield Problem(draft.facts.init_from_problem)
+
+
+@rule("resume-matches", keys=("run.dir",))
+def resume_matches(draft: Draft) -> Iterator[Problem]:
+    """A resume may change the layout and add steps. Any other learning key would make it a different run."""
+    earlier = draft.facts.run.learning
+    if not earlier:
+        return
+    # A key that the earlier Plan lacks had no effect, or did not exist yet.
+    was = {name: earlier.get(name, KEYS[name].default) for name in draft.learning if name != "train.steps"}
+    changed = {
+        name: old for name, old in was.items() if draft.learning[name] != (list(old) if isinstance(old, tuple) else old)
+    }
+    if not changed:
+        return
+    hidden = [name for name, old in changed.items() if name == "data.path" or str(old).startswith("sha256:")]
+    causes = [
+        "its tokens were others" if name == "data.path"
+        else f"{name} had another value" if name in hidden
+        else f"{name} was {format_value(old)}"
+        for name, old in changed.items()
+    ]  # fmt: skip
+    directory = draft.validated.shown("run.dir")
+    anew = {"run.dir": None, "train.init_from": directory}
+    same_model = not any(name.startswith("model.") and name != "model.dropout" for name in changed)
+    restore = {name: old for name, old in changed.items() if name not in hidden}
+    yield Problem(
+        f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}. "
+        "Go back to those or, to start a new run from its weights, "
+        f"set run.dir=NEW_FOLDER train.init_from={format_value(directory)}",
+        [*([restore] if restore else []), anew if same_model else {"run.dir": None}],
+        keys=("run.dir", *changed),
+    )
+
+
+@rule("resume-steps", keys=("run.dir", "train.steps"))
+def resume_steps(draft: Draft) -> Iterator[Problem]:
+    """A resume cannot go back. More steps stretch a decaying schedule, so the rate rises again."""
+    saved, planned = draft.facts.run.saved_step, draft.facts.run.learning.get("train.steps")
+    if draft.steps < saved:
+        yield Problem(f"This run is at step {saved} already, past {draft.steps}.", [{"train.steps": saved}])
+    elif saved and planned != draft.config.train.steps and draft.config.schedule.kind != "constant":
+        yield Problem(
+            f"From step {saved} on, the learning rate follows the schedule of a run of {draft.steps} steps.",
+            severity=NOTE,
+        )

@@ -1,0 +1,26 @@
+"""A rule is a pure function of the draft. Its docstring is its reason."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import ERROR, Problem, Severity
+
+Check = Callable[[Draft], Iterable[Problem]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    keys: tuple[str, ...]  # shown with a finding; the rule is skipped if one of them is invalid
+    severity: Severity
+    check: Check
+
+    @property
+    def reason(self) -> str:
+        return inspect.getdoc(self.check) or ""
+
+
+def rule(name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR) -> Callable[[Check], Rule]:
+    return lambda check: Rule(name, keys, severity, check)

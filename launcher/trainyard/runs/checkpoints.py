@@ -1,0 +1,47 @@
+"""Finding and pruning checkpoints. A folder gets its final name only once it is whole."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainyard.errors import Refused
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, order=True)
+class Saved:
+    step: int
+    path: Path
+
+
+def checkpoint_path(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}"
+
+
+def list_checkpoints(root: Path) -> list[Saved]:
+    """Oldest first."""
+    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in root.glob("step-*"))
+    return sorted(Saved(int(match[1]), path) for match, path in matches if match)
+
+
+def find_checkpoint(source: Path) -> Path:
+    """`source` itself if it is a checkpoint, or the newest one of that run folder."""
+    if (source / MANIFEST).is_file():
+        return source
+    if saved := list_checkpoints(source / "checkpoints"):
+        return saved[-1].path
+    raise Refused(f"{source} holds no checkpoint. Name a run folder that has one, or one of its checkpoints.")
+
+
+def prune(root: Path, keep: int) -> None:
+    for old in list_checkpoints(root)[:-keep]:
+        # Renamed first: a kill halfway must not leave what looks like a checkpoint.
+        old.path.rename(old.path.with_name(f".old-{old.path.name}"))
+    remove_leftovers(root, ".old-*")
+
+
+def remove_leftovers(root: Path, pattern: str) -> None:
+    for path in root.glob(pattern):
+        shutil.rmtree(path, ignore_errors=True)

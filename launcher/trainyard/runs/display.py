@@ -1,0 +1,78 @@
+"""Follows a run through its folder: one progress display on a terminal, plain lines elsewhere."""
+
+import time
+from datetime import timedelta
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from trainyard.runs.folder import RunFolder
+from trainyard.runs.journal import Tail, size_of
+
+PLAIN_LINES = 10  # in a run, and besides those, one after each silence
+SILENCE_SECONDS = 30
+
+
+class Display:
+    def __init__(self, folder: RunFolder, steps: int, stream: TextIO) -> None:
+        self.folder, self.steps = folder, steps
+        self.console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.events = Tail(folder.events, size_of(folder.events))
+        self.metrics: Tail | None = None  # followed once the workers have cut it back to their checkpoint
+        self.progress = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=Console(file=stream, markup=False, highlight=False, emoji=False),
+            disable=not self.console.is_interactive,
+            transient=True,
+        )
+        self.task = self.progress.add_task("starting", total=steps)
+        self.seconds_per_step = 0.0
+        self.printed_at = 0.0
+
+    def __enter__(self) -> Self:
+        if self.console.is_interactive:
+            self.progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.refresh()
+        if self.console.is_interactive:
+            self.progress.stop()
+
+    def say(self, text: str) -> None:
+        console = self.progress.console if self.console.is_interactive else self.console
+        try:
+            console.print(text)
+        except OSError:  # the terminal is gone; the run still has to be wound up
+            self.console.quiet = console.quiet = True
+
+    def refresh(self) -> None:
+        for event in self.events.read():
+            self._show_steps(until=event.get("step", 0))
+            if "metrics_offset" in event:
+                self.metrics = Tail(self.folder.metrics, event["metrics_offset"])
+                self.progress.update(self.task, completed=event["step"])
+            if event.get("message"):
+                self.say(event["message"])
+        self._show_steps(until=self.steps)
+
+    def _show_steps(self, until: int) -> None:
+        for record in self.metrics.read() if self.metrics and until else []:
+            step, seconds = record["step"], record["step_seconds"]
+            self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
+            left = timedelta(seconds=round(self.seconds_per_step * (self.steps - step)))
+            self.progress.update(self.task, completed=step, description=f"{_summary(record)}  {left} left")
+            due = step % max(1, self.steps // PLAIN_LINES) == 0 or step == self.steps
+            if not self.console.is_interactive and (due or time.time() - self.printed_at > SILENCE_SECONDS):
+                self.printed_at = time.time()
+                norm = "skipped" if record["skipped"] else f"norm before clipping {record['grad_norm']:.3g}"
+                self.say(f"step {step:{len(str(self.steps))}}/{self.steps}  {_summary(record)}  {norm}  {left} left")
+
+
+def _summary(record: dict[str, Any]) -> str:
+    loss = "nan" if record["loss"] is None else f"{record['loss']:.4f}"
+    return f"loss {loss}  lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"

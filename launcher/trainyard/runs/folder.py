@@ -1,0 +1,63 @@
+"""Where each file of a run lives, and how a run ended."""
+
+import secrets
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from trainyard.storage import read_json_if_whole, write_json
+
+DEFAULT_PARENT = "runs"
+State = Literal["running", "finished", "stopped", "failed"]
+
+
+def unique_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    dir: Path
+    state: State
+    step: int = 0
+    loss: float | None = None
+    error: str | None = None
+    exit_code: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.exit_code == 0, **asdict(self), "dir": str(self.dir)}
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.plan = self.path / "plan.json"
+        self.config = self.path / "config.yaml"
+        self.environment = self.path / "environment.json"
+        self.status = self.path / "status.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.events = self.logs / "events.jsonl"
+        self.lock = self.path / ".lock"
+        self.stop_request = self.path / ".stop"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def agent_log(self, node: int) -> Path:
+        return self.logs / f"agent-{node}.log"
+
+    def foreign_files(self) -> list[str]:
+        """Files of the user's that a run here would overwrite."""
+        if self.lock.is_dir() or "learning" in (read_json_if_whole(self.plan) or {}):
+            return []
+        ours = (self.plan, self.config, self.environment, self.status, self.metrics, self.checkpoints)
+        return [path.name for path in ours if path.exists()]
+
+    def write_status(self, state: State, error: str | None = None) -> None:
+        write_json(self.status, {"state": state, "error": error, "time": time.time()})
+
+    def read_status(self) -> dict[str, Any]:
+        return read_json_if_whole(self.status) or {}

@@ -1,0 +1,133 @@
+"""One owner for a folder, on file systems that have no working flock too.
+
+Each owner creates the next numbered file, which only one contender can do, and touches it while
+it lives. On its own machine a dead owner is recognised at once, and elsewhere by its silence.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from trainyard.errors import Refused
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 15.0
+
+
+def _machine() -> str:
+    """Equal only where process ids mean the same: containers can share a host name."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def _started(pid: int) -> float | None:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process.create_time() - psutil.boot_time()  # unlike either, it survives a clock step
+    return None
+
+
+class FolderLock:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._number = 0
+        self._released = threading.Event()
+
+    def _newest(self) -> int:
+        return max((int(path.name) for path in self.directory.glob("[0-9]*") if path.name.isdigit()), default=0)
+
+    def owner(self, wait: bool = True) -> dict[str, Any] | None:
+        """The live owner. Without `wait`, one on another machine counts as live until it has long been silent."""
+        return self._owner_of(self._newest(), wait)
+
+    def _owner_of(self, number: int, wait: bool) -> dict[str, Any] | None:
+        path = self.directory / str(number)
+        try:
+            owner = json.loads(path.read_text())
+            if owner["machine"] == _machine():
+                started = _started(owner["pid"])
+                return owner if started is not None and abs(started - owner["started"]) < 2 else None
+            first_beat = beat = _modified(path)
+            while self._now() - beat < SILENCE_SECONDS:
+                if beat != first_beat or not wait:
+                    return owner
+                time.sleep(HEARTBEAT_SECONDS / 4)
+                beat = _modified(path)
+        except (FileNotFoundError, ValueError, KeyError):  # released, or never taken
+            pass
+        return None
+
+    def _now(self) -> float:
+        """By the file server's clock, which stamps the heartbeats too."""
+        try:
+            (probe := self.directory / "clock").touch()
+            return _modified(probe)
+        except OSError:
+            return time.time()
+
+    def __enter__(self) -> Self:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        me = {
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": _started(os.getpid()),
+        }
+        draft = self.directory / f"draft-{uuid.uuid4().hex}"
+        try:
+            while not self._number:
+                newest = self._newest()
+                if owner := self._owner_of(newest, wait=True):
+                    raise Refused(
+                        f"{self.directory.parent} is in use by process {owner['pid']} on {owner['host']}. "
+                        "Wait for it, stop it, or name another folder in run.dir."
+                    )
+                draft.write_text(json.dumps({"version": 1, **me}))
+                with suppress(FileExistsError):
+                    _create_whole(draft, self.directory / str(newest + 1))
+                    self._number = newest + 1
+        finally:
+            draft.unlink(missing_ok=True)
+        threading.Thread(target=self._beat, daemon=True).start()
+        return self
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self.directory / str(self._number))
+
+    @property
+    def lost(self) -> bool:
+        """Whether another launch took the folder over while this one was frozen."""
+        return (self.directory / str(self._number + 1)).exists()
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        with suppress(OSError):  # emptied, not removed: numbers must never be used twice
+            os.truncate(self.directory / str(self._number), 0)
+
+
+def _modified(path: Path) -> float:
+    with path.open("rb") as file:  # opening makes NFS ask the server
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _create_whole(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)
+    except FileExistsError:
+        raise
+    except OSError:  # no hard links here
+        with target.open("x") as file:
+            file.write(draft.read_text())

@@ -1,0 +1,57 @@
+"""Files that are whole or absent, and that say which format they have."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from trainyard.errors import Refused
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("TRAINYARD_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any], version: int = 1) -> None:
+    write_atomically(path, json.dumps({"version": version, **content}, indent=1) + "\n")
+
+
+def read_json(path: Path, version: int = 1) -> dict[str, Any]:
+    """Raises OSError or ValueError for a missing or damaged file, and Refused for a newer format."""
+    content = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(content, dict) or not isinstance(content.get("version"), int):
+        raise ValueError(f"{path.name} has no format version")
+    if (found := content.pop("version")) > version:
+        raise Refused(
+            f"{path} has format version {found}, and this Trainyard reads up to {version}. "
+            "Upgrade Trainyard to open it."
+        )
+    return content
+
+
+def read_json_if_whole(path: Path, version: int = 1) -> dict[str, Any] | None:
+    try:
+        return read_json(path, version)
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,31 @@
+"""Installed versions, read without importing the packages."""
+
+from functools import cache
+from importlib import metadata
+
+# The adapters use DeepSpeed's private parts. Keep in step with pyproject.toml.
+SUPPORTED_DEEPSPEED = "0.20.3"
+RECORDED = ("trainyard", "torch", "deepspeed", "transformers", "peft")
+
+
+@cache
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def recorded_versions() -> dict[str, str]:
+    return {package: version for package in RECORDED if (version := installed(package))}
+
+
+def deepspeed_problem(version: str | None) -> str | None:
+    """Why this DeepSpeed cannot be used, if it cannot."""
+    if version and version.split("+")[0] == SUPPORTED_DEEPSPEED:
+        return None
+    found = f"DeepSpeed {version} is installed" if version else "DeepSpeed is not installed"
+    return (
+        f"{found}, and the optimizer step is proven against {SUPPORTED_DEEPSPEED} only. "
+        f"Run: pip install deepspeed=={SUPPORTED_DEEPSPEED}"
+    )
