@@ -59,9 +59,7 @@ def race(
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Floats get two decimals."""
-    lines = [
-        [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in (header, *rows)
-    ]
+    lines = [[f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -41,6 +41,10 @@ class Cohort:
             # Like torch's optimizers, these neither clip nor skip, so the norm is never taken.
             self._no_norm = torch.zeros(1, dtype=torch.float64, device=params[0].device)
 
+    def in_step(self) -> bool:
+        """False if a step count was changed in place, as loading a distributed checkpoint does."""
+        return len(set(self._steps.tolist())) == 1
+
     def step(self, hyper: Hyper) -> None:
         grads: list[Any] = [param.grad for param in self._params]
         if not all(map(Tensor.is_contiguous, grads)):
@@ -48,7 +52,7 @@ class Cohort:
                 raise ValueError("The fused optimizers do not support sparse gradients.")
             if self._kernel is not None:
                 grads = [grad.contiguous() for grad in grads]
-        step = int(self._steps.tolist()[0]) + 1
+        step = int(self._steps[0]) + 1
         if self._kernel is None:
             self._update_in_torch_ops(grads, hyper, step)
         else:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
+from operator import is_
 from typing import Any, ClassVar
 
 import torch
@@ -51,11 +52,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         active = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
-        if self._fingerprint(active) != self._known_fingerprint:
+        if not self._cohorts_hold(active):
             self._cohorts = [self._form_cohorts(params) for params in active]
-            self._known_fingerprint = self._fingerprint(active)
-            # An id is unique only while its object lives.
-            self._fingerprinted = [(state, *state.values()) for state in self.state.values()]
+            self._known_objects, self._known_addresses = self._fingerprint(active)
         for group, cohorts in zip(self.param_groups, self._cohorts, strict=True):
             for cohort in cohorts:
                 cohort.step(group)
@@ -63,16 +62,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _forget_cohorts(self) -> None:
         self._cohorts: list[list[Cohort]] = []
-        self._known_fingerprint: list[list[int]] = []
-        self._fingerprinted = []
+        self._known_objects: list[object] = []
+        self._known_addresses: list[list[int]] = []
 
-    def _fingerprint(self, active: list[list[Tensor]]) -> list[list[int]]:
-        """Changes when a parameter moves, gains or loses its gradient, or has its state replaced."""
-        states = self.state.values()
-        return [
-            list(map(id, chain(*active, states, chain.from_iterable(map(dict.values, states))))),
-            *(list(map(Tensor.data_ptr, params)) for params in active),
-        ]
+    def _cohorts_hold(self, active: list[list[Tensor]]) -> bool:
+        """False once a parameter has moved, gained or lost its gradient, or had its state edited."""
+        objects, addresses = self._fingerprint(active)
+        return (
+            addresses == self._known_addresses
+            and len(objects) == len(self._known_objects)
+            and all(map(is_, objects, self._known_objects))
+            and all(map(Cohort.in_step, chain(*self._cohorts)))
+        )
+
+    def _fingerprint(self, active: list[list[Tensor]]) -> tuple[list[object], list[list[int]]]:
+        objects = [*chain(*active), *chain.from_iterable(map(dict.values, self.state.values()))]
+        return objects, [list(map(Tensor.data_ptr, params)) for params in active]
 
     def _form_cohorts(self, params: list[Tensor]) -> list[Cohort]:
         alike = defaultdict(list)
@@ -135,7 +140,5 @@ class FusedSGD(FusedOptimizer):
     rule = SGD
     fixed_options: ClassVar = {"dampening": 0, "nesterov": False, "maximize": False}
 
-    def __init__(
-        self, params: ParamsT, lr: float = 1e-3, momentum: float = 0.0, weight_decay: float = 0.0
-    ) -> None:
+    def __init__(self, params: ParamsT, lr: float = 1e-3, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
         super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay)

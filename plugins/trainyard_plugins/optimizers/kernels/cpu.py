@@ -35,9 +35,7 @@ class CpuKernel:
     def sum_squares(self, grads: Sequence[Tensor], total: Tensor) -> None:
         self._run("sum_squares", grads, total)
 
-    def update(
-        self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int
-    ) -> None:
+    def update(self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int) -> None:
         self._table.set_scalars(scaling, hyper, step)
         self._run("update", grads, total)
 

@@ -57,9 +57,7 @@ class CudaKernel:
         self._launch(f"sum_squares_{self._table.bind(grads, total)}", self._blocks)
         self._launch("add_partials", 1)
 
-    def update(
-        self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int
-    ) -> None:
+    def update(self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int) -> None:
         self._table.set_scalars(scaling, hyper, step)
         self._launch(f"update_{self._table.bind(grads, total)}", self._blocks)
 

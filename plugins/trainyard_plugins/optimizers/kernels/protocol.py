@@ -24,9 +24,7 @@ class Kernel(Protocol):
         It is deterministic, and non-finite exactly when a gradient is.
         """
 
-    def update(
-        self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int
-    ) -> None:
+    def update(self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int) -> None:
         """Unscale, clip, update and write the half weights. `step` is 1 for the first update.
 
         `total[0]` is read on the device, and nothing changes when it is not finite.

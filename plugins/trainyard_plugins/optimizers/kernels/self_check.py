@@ -31,9 +31,7 @@ def self_check(factory: KernelFactory, rule: Rule, device: torch.device) -> None
         for ours, theirs in zip(actual, expected, strict=True):
             tolerance = max(1e-5, torch.finfo(ours.dtype).eps)
             if not torch.allclose(ours, theirs, rtol=tolerance, atol=1e-6):
-                raise KernelUnavailable(
-                    f"it differs from torch in its self-check, on {dtype_name} gradients."
-                )
+                raise KernelUnavailable(f"it differs from torch in its self-check, on {dtype_name} gradients.")
 
 
 def _one_step(factory: KernelFactory, rule: Rule, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -42,9 +42,7 @@ class TorchKernel:
                 result += chunk.double().square().sum() * shard.norm_weight
 
     @torch.no_grad()
-    def update(
-        self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int
-    ) -> None:
+    def update(self, grads: Sequence[Tensor], total: Tensor, scaling: Scaling, hyper: Hyper, step: int) -> None:
         self._layout.check_step(grads, total)
         coefficients = self._rule.coefficients_by_decay(hyper, step)
         finite = total[0].isfinite()  # selected on, never branched on: that would wait for the device
@@ -61,8 +59,7 @@ class TorchKernel:
                 results = self._rule.update(coefficients[shard.decays], weight, scaled, *state)
                 results = (*results, results[0])[: len(targets)]  # the half takes the weight again
                 selected = [
-                    torch.where(finite, new.to(old.dtype), old)
-                    for new, old in zip(results, targets, strict=True)
+                    torch.where(finite, new.to(old.dtype), old) for new, old in zip(results, targets, strict=True)
                 ]
                 for target, value in zip(targets, selected, strict=True):
                     target.copy_(value)

@@ -44,11 +44,16 @@ class Layout:
             list(map(Tensor.numel, grads)) == self.sizes
             and all(map(Tensor.is_contiguous, grads))
             and set(map(attrgetter("dtype"), grads)) <= {dtype}
-            and set(map(Tensor.get_device, grads)) <= {total.get_device()}
+            and self._all_on_device(grads)
         ):
             for index, grad in enumerate(grads):
                 self._check(f"Gradient {index}", grad, self.sizes[index], [dtype])
         return dtype
+
+    def _all_on_device(self, grads: Sequence[Tensor]) -> bool:
+        if self.device.type == "cpu":
+            return all(map(attrgetter("is_cpu"), grads))
+        return set(map(Tensor.get_device, grads)) <= {self.device.index}
 
     def _check(self, what: str, tensor: Tensor, size: int, dtypes: list[torch.dtype]) -> None:
         if not tensor.is_contiguous():

@@ -1,7 +1,7 @@
 // The two passes on CPU: threads share out tiles, and the compiler vectorises plain loops.
 
 constexpr int CACHE_LINE = 64;
-constexpr int STRIP = 64;      // elements between two rounds of prefetches
+constexpr int STRIP = 32;      // elements between two rounds of prefetches
 constexpr int AHEAD = 256;     // how many elements ahead the update prefetches
 constexpr int LANES = 32;      // independent fp32 sums; fixed, so every CPU adds in the same order
 constexpr int SUM_RUN = 1024;  // elements summed in fp32 before the sum moves to a double
@@ -50,7 +50,7 @@ static void sum_squares(const Arguments& args, int threads) {
   *args.total = total;
 }
 
-template <class Grad, class Half>
+template <bool ONLY_MULTIPLY, class Grad, class Half>
 INLINE void update_strip(const Grad* grads, float* const* arrays, Half* half, i64 start, i64 count,
                          const float* k, const GradScale& scale) {
 #if defined(__clang__)
@@ -62,7 +62,8 @@ INLINE void update_strip(const Grad* grads, float* const* arrays, Half* half, i6
     const i64 i = start + offset;
     float values[ARRAYS];
     for (int a = 0; a < ARRAYS; a++) values[a] = arrays[a][i];
-    apply_rule(k, scaled(widen(grads[i]), scale), values);
+    const float stored = widen(grads[i]);
+    apply_rule(k, ONLY_MULTIPLY ? stored * scale.fine : scaled(stored, scale), values);
     for (int a = 0; a < ARRAYS; a++) arrays[a][i] = values[a];
     narrow(values[0], half[i]);
   }
@@ -76,6 +77,8 @@ static void update_tile(const Arguments& args, i64 index, i64 tile, const GradSc
   choose_coefficients(args, shard, k);
   const Grad* grads = static_cast<const Grad*>(args.grads[index]);
   Half* half = static_cast<Half*>(shard.half);
+  // The usual case gives the same numbers in fewer instructions, which counts when the arrays are cached.
+  const bool only_multiply = scale.coarse == 1 && !is_finite(scale.limit);
 
   i64 at = start_of_tile(shard, tile);
   const i64 end = smaller(at + TILE, shard.size);
@@ -83,9 +86,10 @@ static void update_tile(const Arguments& args, i64 index, i64 tile, const GradSc
     prefetch_strip(grads + at + AHEAD);
     prefetch_strip(half + at + AHEAD);
     for (int a = 0; a < ARRAYS; a++) prefetch_strip(shard.arrays[a] + at + AHEAD);
-    update_strip(grads, shard.arrays, half, at, STRIP, k, scale);
+    if (only_multiply) update_strip<true>(grads, shard.arrays, half, at, STRIP, k, scale);
+    else update_strip<false>(grads, shard.arrays, half, at, STRIP, k, scale);
   }
-  update_strip(grads, shard.arrays, half, at, end - at, k, scale);
+  update_strip<false>(grads, shard.arrays, half, at, end - at, k, scale);
 }
 
 template <class Grad>

@@ -2,9 +2,31 @@
 //
 // Packs are phased on the master's address, so whole packs of the master move in 128-bit accesses.
 // Under ZeRO a gradient or a half weight can be aligned otherwise, so each array is tested by itself.
-// Only the entry points and block_sum use CUDA's built-ins; the tests run all of it on the host.
+// Indexing is in plain functions, and the tests run whole grids of these kernels on the host.
 
 struct alignas(16) Quad { u32 words[4]; };
+
+#ifdef __CUDACC__
+// In PTX, because the compiler splits some plain 128-bit stores to merge them with the scalar path.
+INLINE Quad load_quad(const Quad* from) {
+  Quad quad;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(quad.words[0]), "=r"(quad.words[1]), "=r"(quad.words[2]), "=r"(quad.words[3])
+               : "l"(__cvta_generic_to_global(from))
+               : "memory");
+  return quad;
+}
+INLINE void store_quad(Quad* to, const Quad& quad) {
+  asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};"
+               :
+               : "r"(quad.words[0]), "r"(quad.words[1]), "r"(quad.words[2]), "r"(quad.words[3]),
+                 "l"(__cvta_generic_to_global(to))
+               : "memory");
+}
+#else
+INLINE Quad load_quad(const Quad* from) { return *from; }
+INLINE void store_quad(Quad* to, const Quad& quad) { *to = quad; }
+#endif
 
 // The elements [start, start + PACK) of a shard, of which the lanes [first, last) exist.
 struct Pack { i64 start; int first, last; };
@@ -35,7 +57,7 @@ INLINE void load(const T* array, const Pack& pack, float* values) {
   if (moves_in_quads(array, pack)) {
 #pragma unroll
     for (int q = 0; q < PACK / PER_QUAD; q++) {
-      const Quad quad = reinterpret_cast<const Quad*>(array + pack.start)[q];
+      const Quad quad = load_quad(reinterpret_cast<const Quad*>(array + pack.start) + q);
 #pragma unroll
       for (int w = 0; w < 4; w++) from_word(quad.words[w], lanes + q * PER_QUAD + w * PER_WORD);
     }
@@ -60,7 +82,7 @@ INLINE void store(T* array, const Pack& pack, const float* values) {
       Quad quad;
 #pragma unroll
       for (int w = 0; w < 4; w++) quad.words[w] = to_word(lanes + q * PER_QUAD + w * PER_WORD);
-      reinterpret_cast<Quad*>(array + pack.start)[q] = quad;
+      store_quad(reinterpret_cast<Quad*>(array + pack.start) + q, quad);
     }
   } else {
 #pragma unroll
@@ -91,9 +113,9 @@ template <class Grad>
 INLINE void update_pack(const Shard& shard, const Grad* grads, const Pack& pack, const float* k,
                         const GradScale& scale) {
   float stored[PACK], arrays[ARRAYS][PACK];
-  load(grads, pack, stored);
 #pragma unroll
   for (int a = 0; a < ARRAYS; a++) load(shard.arrays[a], pack, arrays[a]);
+  load(grads, pack, stored);  // last: widening waits for its load, and the others should be under way by then
 #pragma unroll
   for (int lane = 0; lane < PACK; lane++) {
     float values[ARRAYS];

@@ -2,7 +2,7 @@
 // Nothing here branches, so that a CPU compiler can vectorise the loops that use it.
 
 #ifdef __CUDACC__
-#define INLINE static __device__ __forceinline__
+#define INLINE __device__ __forceinline__
 #else
 #define INLINE static inline __attribute__((always_inline))
 #endif
