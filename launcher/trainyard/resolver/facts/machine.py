@@ -3,10 +3,14 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainyard.versions import installed
+
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,20 @@ class Machine:
 def gather_machine() -> Machine:
     return Machine(
         gpus=() if (installed("torch") or "").endswith("+cpu") else visible_gpus(),
-        memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        memory_bytes=host_memory_bytes(),
         deepspeed=installed("deepspeed"),
         transformers=installed("transformers"),
         working_dir=str(Path.cwd()),
     )
+
+
+def host_memory_bytes(limits: Iterable[Path] = CONTAINER_LIMITS) -> int:
+    """The machine's memory, or a container's share of it."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for limit in limits:
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            sizes.append(int(limit.read_text()))
+    return min(sizes)
 
 
 def visible_gpus() -> tuple[Device, ...]:
@@ -58,7 +71,7 @@ def select_visible(listing: str, visible: str | None) -> tuple[Device, ...]:
         if word.startswith("MIG-") and rows:  # a slice of a GPU, whose size the listing does not give
             chosen.append(Device(rows[0][2], 0, _number(rows[0][4])))
             continue
-        row = next((row for row in rows if word == row[0] or (len(word) > 4 and row[1].startswith(word))), None)
+        found = next((row for row in rows if word == row[0] or (len(word) > 4 and row[1].startswith(word))), None)
         if found is None:
             break
         chosen.append(Device(found[2], int(_number(found[3])) << 20, _number(found[4])))
