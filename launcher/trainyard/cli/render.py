@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from trainyard.config.overrides import format_value, merge_overrides
+from trainyard.config.overrides import format_value
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Finding
 from trainyard.resolver.plan import Plan
-from trainyard.resolver.repair import changes_learning
+from trainyard.resolver.repair import SPELLING_RULES
 from trainyard.resolver.report import Report
 
 _COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
@@ -67,13 +67,19 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     ]
 
 
+def _effect(report: Report) -> str:
+    if report.fix_changes:
+        return f", but changes what is learned ({', '.join(report.fix_changes)})"
+    respelled = any(finding.rule in SPELLING_RULES for finding in report.errors)
+    return "" if respelled else ", with the same global batch"
+
+
 def _closing_lines(report: Report, command: Sequence[str]) -> Iterator[str]:
     count = len(report.errors)
     start = f"{count} error{'s' * (count > 1)}. Nothing was started."
-    line = "  " + shlex.join([*command, *merge_overrides(report.overrides, report.fix)])
+    line = "  " + shlex.join([*command, *report.repaired])
     if not report.left_to_user:
-        effect = "but changes what is learned" if changes_learning(report.fix) else "with the same global batch"
-        yield from (f"{start} This passes, {effect}:", "", line)
+        yield from (f"{start} This passes{_effect(report)}:", "", line)
         return
     needed = ", ".join(dict.fromkeys(finding.rule for finding in report.left_to_user))
     yield f"{start} Only you can supply what {needed} asks for."

@@ -23,11 +23,13 @@ class Composer:
         self.tree = ConfigTree([Path(folder).expanduser() for folder in config_dirs], config_name)
         self._by_choices: dict[tuple[str, ...], Settings] = {}
         self._is_group: dict[str, bool] = {}
+        self._options: dict[tuple[str, str], str | None] = {}
 
     def compose(self, overrides: Sequence[str]) -> tuple[Settings, list[Problem]]:
         """The settings, and the group options that do not exist. Raises Refused for what cannot be read."""
         choices: dict[str, str] = {}
         unknown: dict[str, Problem] = {}
+        asked: dict[str, str] = {}
         changes = []
         for text in overrides:
             override = parse_override(text)
@@ -41,16 +43,22 @@ class Composer:
             if isinstance(value, dict) or not self.is_group(name):
                 changes.append((name, value, override.is_delete()))
                 continue
-            unknown.pop(name, None)
-            choices.pop(name, None)
+            for earlier in (unknown, choices, asked):
+                earlier.pop(name, None)
             if override.is_delete() or value is None:
+                choices[name] = f"~{name}"  # takes back a file's choice too
                 continue
+            asked[name] = str(value)
             if option := self._option(name, str(value)):
                 prefix = "+" if override.is_add() and not (BUILT_IN / name).is_dir() else ""
                 choices[name] = f"{prefix}{override.get_key_element().lstrip('+')}='{option}'"
             else:
                 unknown[name] = self._unknown_option(name, str(value))
         settings = self._merged(tuple(choices.values())).copy()
+        settings.choices = asked
+        for group in choices:  # a choice replaces `precision: bf16` in a file, which is not one
+            settings.values.pop(group, None)
+            settings.origins.pop(group, None)
         for name, value, is_delete in changes:
             if is_delete:
                 settings.remove(name)
@@ -64,8 +72,11 @@ class Composer:
         return self._is_group[name]
 
     def _option(self, group: str, asked: str) -> str | None:
-        spellings = (asked, asked.lower()) if asked and "'" not in asked else ()
-        return next((option for option in spellings if self.tree.config_exists(f"{group}/{option}")), None)
+        if (group, asked) not in self._options:
+            spellings = (asked, asked.lower()) if asked and not {"'", "$", "\\"} & set(asked) else ()
+            found = (option for option in spellings if self.tree.config_exists(f"{group}/{option}"))
+            self._options[group, asked] = next(found, None)
+        return self._options[group, asked]
 
     def _unknown_option(self, group: str, asked: str) -> Problem:
         options = self.tree.get_group_options(group)
@@ -88,7 +99,13 @@ class Composer:
     def _defaults_list(self, choices: tuple[str, ...]) -> list[tuple[str, str]]:
         if version.VersionBase.instance().getbase() is None:
             version.setbase("1.3")
-        parsed = [parse_override(choice) for choice in choices]
+        self.tree.loads = 0
+        parsed = [parse_override(choice) for choice in choices if not choice.startswith("~")]
+        if removed := [choice for choice in choices if choice.startswith("~")]:
+            # Hydra refuses to remove a group that no file chooses, and the result is the same.
+            kept = self._defaults_list(tuple(choice for choice in choices if choice not in removed))
+            chosen = {path.rpartition("/")[0] for path, _ in kept}
+            parsed += [parse_override(choice) for choice in removed if choice[1:] in chosen]
         try:
             with warnings.catch_warnings(action="ignore"):
                 found = create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
@@ -114,7 +131,15 @@ class Composer:
         ours = path.is_relative_to(BUILT_IN)
         shown = f"conf/{path.relative_to(BUILT_IN)}" if ours else str(path)
         by_user = not ours or config_path.startswith(RECIPES + "/")
+        seen = set()
         for name, value in flatten(file.content):
+            origin = Origin(f"{shown}:{file.lines.get(name, 1)}", by_user)
+            if name in seen:
+                raise Refused(f"{origin}: {name} is set twice, once with dots and once nested. Keep one of them.")
+            seen.add(name)
             if name != "defaults":
-                origin = Origin(f"{shown}:{file.lines.get(name, 1)}", by_user)
-                settings.set(f"{package}.{name}" if package else name, value, origin)
+                # Not Settings.set: a heading with nothing under it must not wipe a preset's keys.
+                key = f"{package}.{name}" if package else name
+                settings.values[key], settings.origins[key] = value, origin
+                if not by_user:
+                    settings.presets[key] = value

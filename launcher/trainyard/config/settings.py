@@ -45,9 +45,11 @@ class Settings:
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
+    presets: dict[str, Any] = field(default_factory=dict)  # what our own files said, before the user's word
+    choices: dict[str, str] = field(default_factory=dict)  # options asked for on the command line, by group
 
     def copy(self) -> "Settings":
-        return Settings(dict(self.values), dict(self.origins))
+        return Settings(dict(self.values), dict(self.origins), self.presets, dict(self.choices))
 
     def set(self, name: str, value: Any, origin: Origin) -> None:
         """A mapping merges into what is there, as in Hydra; anything else replaces it."""
@@ -64,4 +66,6 @@ class Settings:
     def origin(self, name: str) -> Origin:
         if name in self.origins:
             return self.origins[name]
+        if name in self.choices:
+            return COMMAND_LINE
         return next((origin for other, origin in self.origins.items() if other.startswith(name + ".")), DEFAULT)

@@ -21,6 +21,7 @@ _PACKAGE = Path(__file__).parents[1]
 BUILT_IN = _PACKAGE.parents[1] / "conf" if _PACKAGE.parent.name == "launcher" else _PACKAGE / "conf"
 RECIPES = "experiment"
 SUFFIXES = (".yaml", ".yml")
+MAX_LOADS = 500  # defaults lists that include each other can multiply as aliases do
 
 
 class ConfigTree(ConfigRepository):
@@ -32,6 +33,7 @@ class ConfigTree(ConfigRepository):
                 raise Refused(f"--config-dir {folder}: there is no such folder.")
         self.folders = [*folders, BUILT_IN]
         self.primary = _stem(primary)
+        self.loads = 0
         self._files: dict[Path, YamlFile] = {}
 
     def find(self, config_path: str) -> Path | None:
@@ -49,6 +51,9 @@ class ConfigTree(ConfigRepository):
     def load_config(self, config_path: str) -> ConfigResult | None:
         if (path := self.find(config_path)) is None:
             return None
+        self.loads += 1
+        if self.loads > MAX_LOADS:
+            raise Refused(f"{path}:1: the defaults lists include more than {MAX_LOADS} files, or form a circle.")
         file = self.read(path)
         defaults = file.content.get("defaults", [])
         if not isinstance(defaults, list):

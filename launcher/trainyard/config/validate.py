@@ -1,17 +1,30 @@
 """Turns settings into a Config, and reports every value that does not fit."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from trainyard.config.interpolation import Interpolator, Unresolved, has_reference
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS, SECTIONS, Config, build_config
 from trainyard.config.settings import Settings, nest
+from trainyard.config.tree import BUILT_IN, RECIPES
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import nearest
 from trainyard.resolver.findings import Problem
 
 _OPEN = tuple(name + "." for name, key in KEYS.items() if key.is_open)
+# What other launchers call our keys, where the spelling is no guide.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "max_grad_norm": "max_norm",
+    "gradient_accumulation_steps": "accumulation",
+    "micro_batch_size": "micro_size",
+    "global_batch_size": "global_size",
+    "gradient_checkpointing": "recompute",
+    "max_steps": "steps",
+    "zero_stage": "stage",
+}
 
 
 @dataclass
@@ -30,7 +43,7 @@ class Validated:
             return self.references[name]
         if name in KEYS and name not in self.invalid:
             return self.config[name]
-        return self.settings.values.get(name)
+        return self.settings.values.get(name, self.settings.choices.get(name))
 
 
 def validate(settings: Settings) -> Validated:
@@ -43,14 +56,15 @@ def validate(settings: Settings) -> Validated:
         try:
             resolved = interpolator.resolve(name) if has_reference(value) else value
             if resolved == "???":
-                raise BadValue("given a value")
+                raise Unresolved("it is marked ???, so it needs a value from you")
             values[name] = convert(resolved, key.type, key.info)
         except Unresolved as error:
             result.invalid.add(name)
             result.bad_values.append(Problem(f"{name} cannot be resolved: {error}.", keys=(name,)))
         except BadValue as error:
             result.invalid.add(name)
-            fixes = [{name: other} for other in error.instead] + [{f"~{name}": None}]
+            unset = {name: settings.presets[name]} if name in settings.presets else {f"~{name}": None}
+            fixes = [*({name: other} for other in error.instead), unset]
             message = f"{name} must be {error}, not {format_value(value)[:80]}.{error.hint}"
             result.bad_values.append(Problem(message, fixes=fixes, keys=(name,)))
         if name in interpolator.from_environment:
@@ -79,15 +93,33 @@ def _unknown(name: str, value: Any) -> Problem:
     remove = {f"~{name}": None}
     if name in SECTIONS:
         inner = [other for other in KEYS if other.startswith(name + ".")]
+        message = f"{name} is a section, and holds keys: {', '.join(inner[:6])}{', ...' * (len(inner) > 6)}."
+        if not (BUILT_IN / name).is_dir():
+            return Problem(message, [remove], keys=(name,))
         return Problem(
-            f"{name} is a section, and holds keys: {', '.join(inner[:6])}{', ...' * (len(inner) > 6)}. "
-            f"In a file, choose one of its options under `defaults`, as in `- override /{name}: OPTION`.",
+            f"{message} In a file, choose one of its options under `defaults`, as in `- override /{name}: OPTION`.",
+            [{name: value}],
             keys=(name,),
         )
-    same_leaf = [other for other in KEYS if other.rpartition(".")[2] == name]
-    # A name without a dot may be a mistyped group, whose option then names no key.
-    groups = [section for section in (*SECTIONS, "experiment") if section and "." not in section]
-    match = same_leaf[0] if len(same_leaf) == 1 else nearest(name, [*KEYS, *(groups if "." not in name else ())])
-    if match is None:
+    if (match := _meant_key(name)) is None:
         return Problem(f"There is no key {name}. `trainyard explain` lists the keys.", [remove], keys=(name,))
     return Problem(f"There is no key {name}. Did you mean {match}?", [remove | {match: value}, remove], keys=(name,))
+
+
+@lru_cache(maxsize=256)
+def _meant_key(name: str) -> str | None:
+    """Whole names mislead: any two keys of one section look alike. So the parts are matched in turn."""
+    section, _, leaf = name.rpartition(".")
+    leaf = _OTHER_NAMES.get(leaf, leaf)
+    sections = [other for other in SECTIONS if other]
+    home = section and nearest(section, sections)
+    inner = {other.removeprefix(f"{home}."): other for other in KEYS if other.startswith(f"{home}.")}
+    same_leaf = [other for other in KEYS if other.rpartition(".")[2] == leaf]
+    if leaf not in inner and len(same_leaf) == 1:
+        return same_leaf[0]
+    if home:
+        match = nearest(leaf, inner)
+        return inner[match] if match else None
+    # A name without a dot may be a mistyped group, whose option then names no key.
+    groups = [] if section else [other for other in (*sections, RECIPES) if "." not in other]
+    return nearest(name[:100], [*KEYS, *groups])

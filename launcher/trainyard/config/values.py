@@ -44,9 +44,11 @@ def describe(kind: Any) -> str:
 
 
 def convert(value: Any, kind: Any, info: KeyInfo) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
+    if kind in _NAMES:
+        return _scalar(value, kind, info)
+    origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         if value is None and NoneType in parts:
             return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainyard.config.compose import Composer
+from trainyard.config.overrides import merge_overrides
 from trainyard.config.validate import validate
 from trainyard.errors import Refused
 from trainyard.resolver.facts import Gatherer
@@ -41,6 +42,33 @@ class Checker:
             unreadable = [Finding("unreadable-config", ERROR, str(error))]
             return Report(list(overrides), unreadable, left_to_user=unreadable)
         repair = Repair(resolution, lambda fix: self.resolve([*overrides, *fix]))
-        fix, left_to_user = repair.whole_fix()
+        route = repair.whole_fix()
         repair.fill_in_fixes()
-        return Report(list(overrides), resolution.findings, resolution.draft, resolution.plan, fix, left_to_user)
+        return Report(
+            list(overrides),
+            resolution.findings,
+            resolution.draft,
+            resolution.plan,
+            route.fix,
+            route.end.errors,
+            self._tidied(overrides, route.fix) if route.fix else list(overrides),
+            route.learning,
+        )
+
+    def _tidied(self, overrides: Sequence[str], fix: list[str]) -> list[str]:
+        """The overrides with the fix worked in, and without a removal that has nothing left to remove."""
+        meaning = self._meaning([*overrides, *fix])
+        tidy = merge_overrides(overrides, fix)
+        if self._meaning(tidy) != meaning:
+            return [*overrides, *fix]
+        for removal in (text for text in fix if text.startswith("~")):
+            shorter = [text for text in tidy if text != removal]
+            tidy = shorter if self._meaning(shorter) == meaning else tidy
+        return tidy
+
+    def _meaning(self, overrides: Sequence[str]) -> object:
+        try:
+            settings, unknown_options = self.composer.compose(overrides)
+        except Refused:
+            return None
+        return settings.values, unknown_options

@@ -9,13 +9,14 @@ from typing import Any
 
 from trainyard.config.settings import flatten, nest
 from trainyard.resolver.draft import Draft
+from trainyard.resolver.hatch.policy import tuning_values
 
 LARGEST_BUCKET = 50_000_000  # DeepSpeed's own default of 5e8 elements is allocated whatever the model
 SMALLEST_BUCKET = 1_000_000
 
 
 def deepspeed_config(draft: Draft) -> dict[str, Any]:
-    return nest(dict(flatten(planned_config(draft))) | dict(flatten(draft.config.deepspeed)))
+    return nest(dict(flatten(planned_config(draft))) | tuning_values(draft.config))
 
 
 def planned_config(draft: Draft) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def planned_config(draft: Draft) -> dict[str, Any]:
             "initial_scale_power": max(0, round(math.log2(scale.initial))),
             "loss_scale_window": scale.window,
             "hysteresis": scale.hysteresis,
-            "min_loss_scale": scale.minimum,
+            "min_loss_scale": math.ceil(scale.minimum),  # DeepSpeed takes whole numbers only
         }
     if draft.parallel.pp > 1:
         config["pipeline"] = {"pipe_partitioned": False, "grad_partitioned": False}

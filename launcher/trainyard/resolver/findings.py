@@ -1,8 +1,9 @@
 """What rules yield, and what the user is shown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 # New values by key or group. A name that starts with ~ is a key to remove.
@@ -16,6 +17,23 @@ class Severity(StrEnum):
 
 
 ERROR, WARNING, NOTE = Severity
+
+
+class Deferred(Sequence[Changes]):
+    """Fixes that take a search to find. It runs only if they are asked for."""
+
+    def __init__(self, search: Callable[[], list[Changes]]) -> None:
+        self._search = search
+
+    @cached_property
+    def _found(self) -> list[Changes]:
+        return self._search()
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._found[index]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,82 @@
 """Fixes interact, so each is tried by resolving again."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 from trainyard.config.keys import LEARNING
-from trainyard.config.overrides import format_changes, merge_overrides, override_name
+from trainyard.config.overrides import format_changes, merge_overrides
 from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
+from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, Finding
 from trainyard.resolver.resolve import Resolution
 
-MAX_TRIALS = 200
+MAX_TRIALS = 300
+MAX_TRIALS_TO_IMPROVE = 60  # once a fix that passes is known
 MAX_PROPOSALS = 8  # of one finding
+# Their fixes say what the user meant, so they change nothing that the user asked for.
+SPELLING_RULES = (
+    "unknown-key", "bad-value", "unknown-plugin", "unknown-gpu", "unknown-waiver", "op-lists", "deepspeed-unknown-key",
+)  # fmt: skip
+
+_LEARNING_KEYS = [name for name, key in KEYS.items() if key.info.role is LEARNING and not name.startswith("batch.")]
 
 
-def changes_learning(fix: Sequence[str]) -> bool:
-    names = map(override_name, fix)
-    return any(KEYS[name].info.role is LEARNING if name in KEYS else name != "cluster" for name in names)
+def learning_changes(before: Draft, after: Draft) -> list[str]:
+    """The keys through which `after` learns something else than `before` would have."""
+    changed = [
+        name
+        for name in _LEARNING_KEYS
+        if before.config[name] != after.config[name]
+        and name not in before.validated.invalid
+        and after.config.has_effect(name)
+    ]
+    with suppress(Underivable):  # also moves with dp, if micro_size and accumulation decide it
+        changed += ["batch.global_size"] * (before.global_size != after.global_size)
+    return changed
+
+
+@dataclass(frozen=True)
+class Step:
+    """One proposal that removed its finding."""
+
+    overrides: list[str]
+    rank: int  # among the finding's proposals
+    respells: bool
+    learning: list[str]
+
+    @property
+    def departs(self) -> bool:
+        """From the run that was asked for: it learns something else, or only drops a setting."""
+        return bool(self.learning) or all(text.startswith("~") for text in self.overrides)
+
+
+@dataclass(frozen=True)
+class Route:
+    steps: tuple[Step, ...]
+    end: Resolution
+
+    @property
+    def fix(self) -> list[str]:
+        return _joined(self.steps)
+
+    @property
+    def learning(self) -> list[str]:
+        return list(dict.fromkeys(name for step in self.steps for name in step.learning))
+
+    @property
+    def cost(self) -> tuple[int, int, int]:
+        """Never falls as steps are added, so a route that is too dear already can be left."""
+        changes = sum(len(step.overrides) for step in self.steps if not step.respells)
+        return sum(step.departs for step in self.steps), changes, sum(step.rank for step in self.steps)
+
+
+def _joined(steps: Sequence[Step]) -> list[str]:
+    fix: list[str] = []
+    for step in steps:
+        fix = merge_overrides(fix, step.overrides)
+    return fix
 
 
 def _identity(finding: Finding) -> tuple[str, ...]:
@@ -26,50 +87,65 @@ class Repair:
     """`resolve_with` resolves the user's command with more overrides appended."""
 
     def __init__(self, start: Resolution, resolve_with: Callable[[list[str]], Resolution]) -> None:
-        self.start, self.resolve_with = start, resolve_with
+        self.start, self.resolve_with = Route((), start), resolve_with
         self._tried: dict[tuple[str, ...], Resolution | None] = {}
+        self._limit = MAX_TRIALS
 
     def _try(self, fix: list[str]) -> Resolution | None:
-        if tuple(fix) not in self._tried and len(self._tried) < MAX_TRIALS:
+        if tuple(fix) not in self._tried and len(self._tried) < self._limit:
             try:
                 self._tried[tuple(fix)] = self.resolve_with(fix)
             except Refused:
                 self._tried[tuple(fix)] = None
         return self._tried.get(tuple(fix))
 
-    def _options(self, finding: Finding, state: Resolution, so_far: list[str]) -> list[tuple[list[str], Resolution]]:
-        """The proposals that remove this finding: first those that cause no other error, then those
-        that leave learning unchanged."""
-        known = {_identity(error) for error in state.errors}
+    def _extensions(self, route: Route, finding: Finding) -> list[Route]:
+        """By the proposals that remove this finding: first those that leave learning unchanged, then
+        those that cause no other error."""
+        known = set(map(_identity, route.end.errors))
+        respells = finding.rule in SPELLING_RULES
         ranked = []
-        for proposal in map(format_changes, finding.proposals[:MAX_PROPOSALS]):
-            fix = merge_overrides(so_far, proposal)
-            after = self._try(fix)
-            if after and _identity(finding) not in map(_identity, after.findings):
-                new = [error for error in after.errors if _identity(error) not in known]
-                stuck = any(not error.proposals for error in new)
-                ranked.append(((stuck, changes_learning(proposal), bool(new)), fix, after))
-                if not any(ranked[-1][0]):
-                    break
-        return [(fix, after) for _, fix, after in sorted(ranked, key=lambda option: option[0])]
+        for rank, overrides in enumerate(map(format_changes, finding.proposals[:MAX_PROPOSALS])):
+            after = self._try(merge_overrides(route.fix, overrides))
+            if after is None:
+                continue
+            if _identity(finding) in map(_identity, after.errors if finding.severity is ERROR else after.findings):
+                continue
+            step = Step(overrides, rank, respells, [] if respells else learning_changes(route.end.draft, after.draft))
+            new = [error for error in after.errors if _identity(error) not in known]
+            # What was meant may be wrong in its turn. That is no reason to drop it.
+            stuck = not respells and any(not error.proposals for error in new)
+            ranked.append(((stuck, step.departs, bool(new)), Route((*route.steps, step), after)))
+            if respells:
+                break
+        return [extended for _, extended in sorted(ranked, key=lambda option: option[0])]
 
     def fill_in_fixes(self) -> None:
-        for finding in sorted(self.start.findings, key=lambda finding: finding.severity is not ERROR):
-            if options := self._options(finding, self.start, []):
-                finding.fix = options[0][0]
+        self._limit = len(self._tried) + MAX_TRIALS
+        for finding in sorted(self.start.end.findings, key=lambda finding: finding.severity is not ERROR):
+            if routes := self._extensions(self.start, finding):
+                finding.fix = routes[0].fix
 
-    def whole_fix(self) -> tuple[list[str], list[Finding]]:
-        """Overrides that repair all that can be, and the errors that only the user can repair."""
-        best: tuple[list[str], list[Finding]] = ([], self.start.errors)
-        stack: list[tuple[list[str], Resolution]] = [([], self.start)]
-        seen = set()
-        while stack and best[1]:
-            fix, state = stack.pop()
-            if frozenset(fix) in seen:
+    def whole_fix(self) -> Route:
+        """The cheapest route that repairs all that can be. Only the user can repair the errors at its end."""
+        best, stack, seen = self.start, [self.start], set()
+        while stack:
+            route = stack.pop()
+            if frozenset(route.fix) in seen or (not best.end.errors and route.cost >= best.cost):
                 continue
-            seen.add(frozenset(fix))
-            if len(state.errors) < len(best[1]):
-                best = (fix, state.errors)
-            options = next((found for error in state.errors if (found := self._options(error, state, fix))), [])
-            stack += reversed(options)
-        return best
+            seen.add(frozenset(route.fix))
+            if (len(route.end.errors), route.cost) < (len(best.end.errors), best.cost):
+                best = route
+            if not route.end.errors:
+                self._limit = min(self._limit, len(self._tried) + MAX_TRIALS_TO_IMPROVE)
+            stack += reversed(next((found for e in route.end.errors if (found := self._extensions(route, e))), []))
+        return self._pruned(best)
+
+    def _pruned(self, route: Route) -> Route:
+        """A later step may have removed the cause of an earlier one."""
+        self._limit = len(self._tried) + len(route.steps)
+        for step in route.steps[:-1]:
+            others = tuple(other for other in route.steps if other is not step)
+            if not step.respells and (end := self._try(_joined(others))) and not end.errors:
+                route = Route(others, end)
+        return route

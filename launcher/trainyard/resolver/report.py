@@ -18,6 +18,8 @@ class Report:
     plan: Plan | None = None  # None after errors
     fix: list[str] = field(default_factory=list)  # appended to the command, repairs all but `left_to_user`
     left_to_user: list[Finding] = field(default_factory=list)
+    repaired: list[str] = field(default_factory=list)  # the overrides with the fix worked in
+    fix_changes: list[str] = field(default_factory=list)  # the learning keys that the fix changes
 
     @property
     def ok(self) -> bool:

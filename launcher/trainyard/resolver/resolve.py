@@ -1,15 +1,14 @@
 """`resolve` is pure: the same config and facts give the same Plan and findings."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from trainyard.config.validate import Validated
 from trainyard.resolver.deepspeed_config import deepspeed_config
-from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts import Facts
-from trainyard.resolver.findings import ERROR, Finding, KeyState
+from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.rules import RULES
 from trainyard.resolver.rules.rule import Rule
@@ -36,13 +35,15 @@ def resolve(validated: Validated, facts: Facts) -> Resolution:
 
 def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
     validated = draft.validated
-    # One mistake gives one finding: a rule that rests on an invalid value says nothing.
-    with suppress(Underivable):
-        draft.require(*rule.keys)
-        for problem in rule.check(draft):
-            keys = rule.keys if problem.keys is None else problem.keys
-            states = tuple(KeyState(name, validated.shown(name), str(validated.settings.origin(name))) for name in keys)
-            yield Finding(rule.name, problem.severity or rule.severity, problem.message, states, problem.fixes)
+    for problem in rule.problems(draft):
+        keys = rule.keys if problem.keys is None else problem.keys
+        states = tuple(KeyState(name, validated.shown(name), str(validated.settings.origin(name))) for name in keys)
+        severity = problem.severity or rule.severity
+        if rule.waivable and rule.name in draft.config.check.waive and severity is not NOTE:
+            yield Finding(rule.name, NOTE, f"Waived: {problem.message}", states)
+        else:
+            advice = f" To run all the same: check.waive=[{rule.name}]" * (rule.waivable and severity is ERROR)
+            yield Finding(rule.name, severity, problem.message + advice, states, problem.fixes)
 
 
 def _plan(draft: Draft) -> Plan:

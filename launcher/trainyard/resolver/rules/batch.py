@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainyard.resolver.draft import Draft, divisors
-from trainyard.resolver.findings import WARNING, Changes, Problem
+from trainyard.resolver.findings import NOTE, WARNING, Changes, Problem
 from trainyard.resolver.rules.rule import rule
 
 
@@ -42,4 +42,35 @@ def idle_stages(draft: Draft) -> Iterator[Problem]:
         yield Problem(
             f"{count} micro-batch(es) leave {pp} stages idle for {(pp - 1) / (count + pp - 1):.0%} of each step. "
             "Use a smaller micro-batch, a larger global batch or fewer stages."
+        )
+
+
+@rule("nothing-to-delay", keys=("precision.delay_scale", "batch.accumulation"), severity=WARNING)
+def nothing_to_delay(draft: Draft) -> Iterator[Problem]:
+    """delay_scale postpones the division by the accumulation count. A count of one leaves nothing to postpone."""
+    config = draft.config
+    if config.precision.delay_scale and config.has_effect("precision.delay_scale") and draft.batch.accumulation == 1:
+        yield Problem(
+            "precision.delay_scale has no effect here. It needs more than one micro-batch a step.",
+            [{"precision.delay_scale": False}],
+        )
+
+
+@rule("single-copy", keys=("sharding.stage", "sharding.overlap", "parallel.dp"), severity=WARNING)
+def single_copy(draft: Draft) -> Iterator[Problem]:
+    """ZeRO shards and reduces among copies of the model. With one copy there is nobody to share with."""
+    sharding = draft.config.sharding
+    if draft.parallel.dp > 1:
+        return
+    if draft.wait_for_reduction:
+        yield Problem(
+            "sharding.overlap has no effect here. It needs dp above 1: one copy reduces nothing.",
+            [{"sharding.overlap": False}],
+            keys=("sharding.overlap", "parallel.dp"),
+        )
+    if sharding.stage > 1 and draft.parallel.pp == 1 and not (sharding.offload_optimizer or sharding.offload_param):
+        yield Problem(
+            f"ZeRO stage {sharding.stage} saves no memory with dp = 1.",
+            keys=("sharding.stage", "parallel.dp"),
+            severity=NOTE,
         )

@@ -1,21 +1,36 @@
 """Keys and values on their own."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from trainyard.config.schema import KEYS
+from trainyard.config.settings import flatten
+from trainyard.config.tree import BUILT_IN
+from trainyard.config.yaml_file import read_yaml
 from trainyard.errors import did_you_mean, nearest
 from trainyard.registry import registered
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
 
-# For each key that chooses a plugin: its entry-point group, and the names that need no look-up.
+# For each key that chooses a plugin, its entry-point group.
 PLUGIN_KEYS = {
-    "model.kind": ("models", ("decoder", "hf")),
-    "data.kind": ("datasets", ("sample", "text")),
-    "optimizer.kind": ("optimizers", ("adamw", "lion", "sgd")),
-    "cluster.kind": ("clusters", ("local",)),
+    "model.kind": "models",
+    "data.kind": "datasets",
+    "optimizer.kind": "optimizers",
+    "cluster.kind": "clusters",
 }
+
+
+@cache
+def _is_built_in(name: str, kind: str) -> bool:
+    """Listing entry points reads every installed package, so the kinds of our own options skip it."""
+    return kind == KEYS[name].default or kind in _built_in_kinds(name)
+
+
+def _built_in_kinds(name: str) -> set[str]:
+    options = (dict(flatten(read_yaml(path).content)) for path in (BUILT_IN / name.partition(".")[0]).glob("*.yaml"))
+    return {kind for option in options if (kind := option.get("kind", option.get(name)))}
 
 
 @rule("unknown-key")
@@ -33,10 +48,12 @@ def bad_value(draft: Draft) -> Iterator[Problem]:
 @rule("unknown-plugin")
 def unknown_plugin(draft: Draft) -> Iterator[Problem]:
     """A kind names a built-in plugin, or an entry point of an installed package."""
-    for name, (group, built_in) in PLUGIN_KEYS.items():
-        kind = draft.config[name]
-        if kind not in built_in and kind not in registered(group):
-            known = sorted({*built_in, *registered(group)})
+    for name, group in PLUGIN_KEYS.items():
+        kind, target = draft.config[name], name.replace(".kind", "._target_")
+        if target in KEYS and draft.config[target]:
+            continue
+        if not _is_built_in(name, kind) and kind not in registered(group):
+            known = sorted({*_built_in_kinds(name), *registered(group)})
             yield Problem(
                 f"No plugin named {kind} is installed.{did_you_mean(kind, known)} Installed: {', '.join(known)}.",
                 [{name: nearest(kind, known) or KEYS[name].default}],

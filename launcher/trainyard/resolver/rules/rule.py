@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from trainyard.resolver.draft import Draft
+from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, Problem, Severity
 
 Check = Callable[[Draft], Iterable[Problem]]
@@ -16,11 +16,22 @@ class Rule:
     keys: tuple[str, ...]  # shown with a finding; the rule is skipped if one of them is invalid
     severity: Severity
     check: Check
+    waivable: bool = False  # rests on an estimate, so check.waive may name it
+
+    def problems(self, draft: Draft) -> list[Problem]:
+        """One mistake gives one finding: a rule that rests on an invalid value says nothing."""
+        found: list[Problem] = []
+        try:
+            draft.require(*self.keys)
+            found.extend(self.check(draft))
+        except Underivable:
+            pass
+        return found
 
     @property
     def reason(self) -> str:
         return inspect.getdoc(self.check) or ""
 
 
-def rule(name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR) -> Callable[[Check], Rule]:
-    return lambda check: Rule(name, keys, severity, check)
+def rule(name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR, waivable: bool = False) -> Callable[[Check], Rule]:
+    return lambda check: Rule(name, keys, severity, check, waivable)

@@ -1,0 +1,1 @@
+"""The `deepspeed` escape hatch: which keys DeepSpeed knows, and which of them a user may set."""
