@@ -63,6 +63,9 @@ class Case:
         return [torch.empty(size, device=device, dtype=dtype).uniform_(-1, 1) for _ in range(self.tensors)]
 
 
+Maker = Callable[[Case, torch.device], Contender]
+
+
 def find_peers(device: torch.device) -> dict[str, OptimizerFactory]:
     peers: dict[str, OptimizerFactory] = {"torch fused": TORCH_FUSED}
     name = "FusedAdam" if device.type == "cuda" else "DeepSpeedCPUAdam"
@@ -140,11 +143,11 @@ def compare(
     cases: list[Case],
     device: torch.device,
     bytes_each: int,
-    ours: Callable[[Case, torch.device], Contender],
-    peers: dict[str, Callable[[Case, torch.device], Contender]],
+    ours: Maker,
+    peers: dict[str, Maker],
 ) -> str:
     limit = "copy" if device.type == "cuda" else "loop"
-    makers = {limit: functools.partial(memory_limit, bytes_each=bytes_each), **peers, "ours": ours}
+    makers: dict[str, Maker] = {limit: functools.partial(memory_limit, bytes_each=bytes_each), **peers, "ours": ours}
     rows = []
     for case in cases:
         times = run_race({name: make(case, device) for name, make in makers.items()}, case, device)
@@ -175,7 +178,7 @@ def main() -> None:
 
     print(f"Bare fp32 AdamW update, in milliseconds ({where})\n")
     ours = functools.partial(bare_step, functools.partial(FusedAdamW, **HYPER))
-    steps: dict[str, Any] = {name: functools.partial(bare_step, peer) for name, peer in peers.items()}
+    steps: dict[str, Maker] = {name: functools.partial(bare_step, peer) for name, peer in peers.items()}
     print(compare(args.cases, device, UPDATE_BYTES, ours, steps), flush=True)
 
     print(f"\nNorm, clipping, AdamW and bf16 weights, in milliseconds ({where})\n")

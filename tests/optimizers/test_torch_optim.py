@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tests.optimizers import reference
 from tests.optimizers.back_ends import needs_gpu
@@ -165,6 +166,29 @@ def test_autograd_notices_that_weights_changed():
     train(FusedAdamW([param]), [0])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        FusedSGD.register_step_pre_hook,
+        FusedSGD.register_step_post_hook,
+        lambda optimizer, hook: register_optimizer_step_pre_hook(hook),
+        lambda optimizer, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_each_kind_of_hook_runs_once_a_step(register):
+    optimizer, calls = FusedSGD(make_params()), []
+    with register(optimizer, lambda *_: calls.append(1)):
+        train(optimizer, range(2))
+    train(optimizer, [2])
+    assert len(calls) == 2
+
+
+def test_the_profiler_sees_the_step():
+    with torch.profiler.profile() as trace:
+        train(FusedSGD(make_params()), [0])
+    assert [event.name for event in trace.events()].count("Optimizer.step#FusedSGD.step") == 1
 
 
 def test_what_is_not_supported_is_refused():

@@ -1,5 +1,6 @@
 """Parameters of a torch optimizer that step together: one group, one device and one step count."""
 
+from array import array
 from typing import Any
 
 import torch
@@ -26,10 +27,9 @@ class Cohort:
         self._moments = [[state[name] for name in rule.state_names] for state in states]
 
         # torch keeps a step tensor for each parameter. As views of one array, they advance in one operation.
-        steps = torch.full((len(params),), steps_taken, dtype=torch.float32, device="cpu")
-        for state, step in zip(states, steps.unbind(), strict=True):
+        self._steps = array("f", [steps_taken]) * len(params)
+        for state, step in zip(states, torch.frombuffer(self._steps, dtype=torch.float32), strict=True):
             state["step"] = step
-        self._steps = steps
 
         self._kernel = None
         if fusable:
@@ -43,7 +43,7 @@ class Cohort:
 
     def in_step(self) -> bool:
         """False if a step count was changed in place, as loading a distributed checkpoint does."""
-        return len(set(self._steps.tolist())) == 1
+        return self._steps[:1] * len(self._steps) == self._steps
 
     def step(self, hyper: Hyper) -> None:
         grads: list[Any] = [param.grad for param in self._params]
@@ -59,7 +59,7 @@ class Cohort:
             self._kernel.update(grads, self._no_norm, UNSCALED, hyper, step)
             # Autograd cannot see the kernel's writes, and must still refuse a backward through old weights.
             torch.autograd.graph.increment_version(self._params)
-        self._steps.fill_(step)
+        self._steps[:] = array("f", [step]) * len(self._steps)
 
     @torch.no_grad()
     def _update_in_torch_ops(self, grads: list[Tensor], hyper: Hyper, step: int) -> None:

@@ -15,6 +15,7 @@ from .rules import Rule
 from .rules.adamw import ADAMW
 from .rules.lion import LION
 from .rules.sgd import SGD
+from .step_hooks import wrapped_only_when_observed
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -24,6 +25,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Options of the torch counterpart that the rule has one value for. They are saved with each group,
     # as torch reads them from a loaded state.
     fixed_options: ClassVar[dict[str, Any]] = {}
+
+    _cohorts: list[list[Cohort]]  # by parameter group
+    _known_objects: list[object]
+    _known_addresses: list[list[int]]
 
     def __init__(self, params: ParamsT, **hyper: Any) -> None:
         for name, value in hyper.items():
@@ -46,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._refuse_other_options(param_group)
         super().add_param_group(param_group)
 
+    @wrapped_only_when_observed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -61,9 +67,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _forget_cohorts(self) -> None:
-        self._cohorts: list[list[Cohort]] = []
-        self._known_objects: list[object] = []
-        self._known_addresses: list[list[int]] = []
+        self._cohorts = []
+        self._known_objects = []
+        self._known_addresses = []
 
     def _cohorts_hold(self, active: list[list[Tensor]]) -> bool:
         """False once a parameter has moved, gained or lost its gradient, or had its state edited."""
