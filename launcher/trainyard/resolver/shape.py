@@ -71,3 +71,9 @@ def decoder_shape(model: Model, vocab: int) -> Shape:
         rope_theta=model.rope_theta,
         norm_eps=model.norm_eps,
     )
+
+
+def loss_chunk_tokens(vocab: int, hidden: int) -> int:
+    """How many tokens' logits exist at once on a rank that holds `vocab` rows of the output layer."""
+    # With far fewer tokens than the hidden width, reading the weights would outweigh the arithmetic.
+    return max((1 << 24) // vocab, hidden // 4, 1)

@@ -1,0 +1,96 @@
+"""Reads any box of any tensor of a checkpoint. Nothing in one is pickled."""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from trainyard.errors import Refused
+from trainyard.runs.checkpoints import MANIFEST
+from trainyard.storage import read_json
+from trainyard_plugins.boxes import Box
+
+BUFFER = "buffer"
+
+
+class Damaged(Exception):
+    """The message says what is wrong with the checkpoint."""
+
+
+def stored_key(kind: str, name: str, box: Box) -> str:
+    return f"{kind}/{name}@{','.join(map(str, box.offset))}"
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def content_checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+class Checkpoint:
+    """The manifest has `progress`, the whole `shapes` by name, and for each file its checksum and its boxes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = read_json(path / MANIFEST)
+        except (OSError, ValueError) as error:
+            raise Damaged(f"{MANIFEST} cannot be read") from error
+        if manifest.pop("checksum", None) != content_checksum(manifest):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        self.progress: dict[str, Any] = manifest["progress"]
+        self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
+        self.files: dict[str, Any] = manifest["files"]
+        self.boxes: dict[str, list[tuple[str, Box]]] = defaultdict(list)
+        for file, entry in self.files.items():
+            for name, offset, shape in entry["boxes"]:
+                self.boxes[name].append((file, Box(tuple(offset), tuple(shape))))
+
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Ranks share the reading: each checks every `parts`-th file."""
+        for file in sorted(self.files)[part::parts]:
+            if not (self.path / file).is_file():
+                raise Damaged(f"{file} is missing")
+            if file_checksum(self.path / file) != self.files[file]["checksum"]:
+                raise Damaged(f"{file} does not match its checksum")
+
+    def read(self, kind: str, name: str, box: Box) -> Tensor:
+        result, found = torch.empty(0), 0
+        for file, stored in self.boxes[name]:
+            if (common := stored.intersect(box)) is None:
+                continue
+            with safe_open(self.path / file, "pt") as reader:
+                key = stored_key(kind, name, stored)
+                values = reader.get_slice(key)[common.slices(stored)] if box.shape else reader.get_tensor(key)
+            if common == box:
+                return values
+            result = result if found else values.new_empty(box.shape)
+            result[common.slices(box)] = values
+            found += common.size
+        if found != box.size:
+            raise Refused(f"{self.path} does not hold all of {name}: it was saved from another model.")
+        return result
+
+
+@dataclass(frozen=True)
+class CheckpointSource:
+    """One kind of a checkpoint's tensors."""
+
+    checkpoint: Checkpoint
+    kind: str
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self.checkpoint.read(self.kind, name, box)

@@ -1,0 +1,44 @@
+"""Chooses the checkpoint that a run goes on from."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trainyard.errors import Refused
+from trainyard.runs.checkpoints import list_checkpoints, remove_leftovers
+from trainyard.runs.folder import unique_name
+from trainyard_plugins.checkpoints.reader import Checkpoint, Damaged
+from trainyard_plugins.checkpoints.writer import gather
+from trainyard_plugins.mesh import Axis
+
+
+def open_verified(path: Path, host: Axis) -> Checkpoint:
+    """A collective. Raises Damaged on all ranks if any finds a fault."""
+    damage = None
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(host.rank, host.size)
+    except Damaged as error:
+        damage = str(error)
+    if damage := next(filter(None, gather(damage, host)), None):
+        raise Damaged(damage)
+    return checkpoint
+
+
+def newest_whole(root: Path, host: Axis, notify: Callable[[str], None]) -> Checkpoint | None:
+    """A collective. Damaged checkpoints are set aside, not deleted, and only if an earlier one is whole."""
+    damaged: dict[Path, str] = {}
+    if host.rank == 0:
+        remove_leftovers(root, ".draft-*")
+    for saved in reversed(gather(list_checkpoints(root), host)[0]):
+        try:
+            checkpoint = open_verified(saved.path, host)
+        except Damaged as error:
+            damaged[saved.path] = f"{saved.path} is damaged: {error}."
+            continue
+        for path, message in damaged.items() if host.rank == 0 else ():
+            path.rename(path.with_name(f"damaged-{path.name}-{unique_name()}"))
+            notify(f"{message} It was set aside, and the run goes on from step {saved.step}.")
+        return checkpoint
+    if damaged:
+        raise Refused(f"{' '.join(damaged.values())} No whole checkpoint is left. Restore one, or change run.dir.")
+    return None

@@ -1,0 +1,102 @@
+"""Each rank writes its own boxes. Rank 0 then adds the manifest, and gives the folder its name."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from torch import Tensor
+
+from trainyard.errors import RunFailed
+from trainyard.runs.checkpoints import MANIFEST
+from trainyard.storage import flush_to_disk, write_json
+from trainyard_plugins.boxes import Box
+from trainyard_plugins.checkpoints.reader import BUFFER, content_checksum, file_checksum, stored_key
+from trainyard_plugins.engines.holdings import WEIGHT, Holding
+from trainyard_plugins.mesh import Axis
+
+
+@dataclass
+class Snapshot:
+    """One rank's part of a checkpoint, on the host."""
+
+    progress: dict[str, Any]
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    boxes: list[tuple[str, tuple[int, ...], tuple[int, ...]]] = field(default_factory=list)
+
+
+def take_snapshot(
+    progress: dict[str, Any], holdings: Iterable[Holding], buffers: dict[str, Tensor], copy: bool
+) -> Snapshot:
+    """With `copy`, training may go on while the snapshot is written."""
+    snapshot = Snapshot(progress)
+
+    def add(kind: str, name: str, full_shape: tuple[int, ...], box: Box, values: Tensor) -> None:
+        snapshot.arrays[stored_key(kind, name, box)] = values.detach().to("cpu", copy=copy).numpy()
+        if kind in (WEIGHT, BUFFER):
+            snapshot.shapes[name] = full_shape
+            snapshot.boxes.append((name, box.offset, box.shape))
+
+    for holding in holdings:
+        for kind in (WEIGHT, *holding.slab.state) if holding.is_chosen_copy else ():
+            for box, values in holding.boxes(kind):
+                add(kind, holding.placement.name, holding.placement.full_shape, box, values)
+    for name, buffer in buffers.items():
+        values = buffer.float() if buffer.is_floating_point() else buffer
+        add(BUFFER, name, tuple(buffer.shape), Box.whole(buffer.shape), values.contiguous())
+    return snapshot
+
+
+def gather(value: Any, host: Axis) -> list[Any]:
+    values = [value] * host.size
+    if host.size > 1:
+        dist.all_gather_object(values, value, host.group)
+    return values
+
+
+def write_checkpoint(target: Path, snapshot: Snapshot, host: Axis) -> None:
+    """A collective. Either `target` is whole afterwards, or all ranks raise and nothing earlier is touched."""
+    draft = target.with_name(f".draft-{target.name}")
+    reports = gather(_write_own_file(draft / f"rank-{host.rank:05d}.safetensors", snapshot), host)
+    problem = next((report for report in reports if isinstance(report, str)), None)
+    if host.rank == 0:
+        problem = problem or _commit(draft, target, snapshot.progress, reports)
+        shutil.rmtree(draft, ignore_errors=True)
+    if problem := gather(problem, host)[0]:
+        raise RunFailed(
+            f"The checkpoint {target} could not be written: {problem}. Earlier checkpoints are intact. "
+            "Free some space, then run the same command again."
+        )
+
+
+def _write_own_file(path: Path, snapshot: Snapshot) -> dict[str, Any] | str:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(snapshot.arrays, path)
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+        flush_to_disk(path)
+        return {"file": path.name, "checksum": file_checksum(path), "boxes": snapshot.boxes, "shapes": snapshot.shapes}
+    except (OSError, SafetensorError) as error:
+        return str(error)
+
+
+def _commit(draft: Path, target: Path, progress: dict[str, Any], reports: list[dict[str, Any]]) -> str | None:
+    manifest = {
+        "progress": progress,
+        "shapes": {name: shape for report in reports for name, shape in report["shapes"].items()},
+        "files": {report["file"]: {"checksum": report["checksum"], "boxes": report["boxes"]} for report in reports},
+    }
+    try:
+        write_json(draft / MANIFEST, {**manifest, "checksum": content_checksum(manifest)})
+        flush_to_disk(draft)
+        draft.rename(target)
+        flush_to_disk(target.parent)
+    except OSError as error:
+        return str(error)
+    return None

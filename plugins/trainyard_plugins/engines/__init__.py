@@ -1,0 +1,1 @@
+"""Engines take whole steps. Only `adapters/` and `patches.py` touch the private parts of DeepSpeed."""

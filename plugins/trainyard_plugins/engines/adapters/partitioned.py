@@ -1,0 +1,101 @@
+"""Stages 1 and 2: each rank owns one slice of each group's flat buffer."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainyard.resolver.plan import Plan
+from trainyard_plugins.engines.adapters.base import Adapter, Piece, Slab
+from trainyard_plugins.mesh import Mesh
+
+
+class PartitionedAdapter(Adapter):
+    def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:
+        self.zero, self.mesh = engine.optimizer, mesh
+        self.zero.override_loss_scale(1.0)  # the loss arrives scaled
+        self.zero.reduce_gradients = self._reduce_the_rest
+        self.slabs = [self._slab(index) for index in range(len(self.zero.bit16_groups))]
+        self.host_gradients: list[Tensor] = []
+        if self.zero.cpu_offload:
+            # DeepSpeed would take each gradient's norm and overflow flag during backward, for its own step.
+            self.zero.set_norm_for_param_grad_in_gpu = self.zero.update_offload_overflow_tracker = lambda _: None
+            masters = zip(self.slabs, self.zero.single_partition_of_fp32_groups, strict=True)
+            self.host_gradients = [piece.of(master.grad) for slab, master in masters for piece in slab.pieces]
+
+    def _slab(self, index: int) -> Slab:
+        zero = self.zero
+        rank, size = dist.get_rank(zero.real_dp_process_group[index]), zero.partition_size[index]
+        pieces = []
+        for parameter, at in zip(zero.round_robin_bit16_groups[index], zero.round_robin_bit16_offsets[index], strict=True):
+            low, high = max(at, rank * size), min(at + parameter.numel(), (rank + 1) * size)
+            if low < high:
+                pieces.append(Piece(parameter, low - at, high - low, low - rank * size))
+        master = zero.single_partition_of_fp32_groups[index]
+        weights = zero.parallel_partitioned_bit16_groups[index][rank].detach()
+        if zero.cpu_offload:
+            return Slab(master.detach(), weights, pieces, zero.param_buffer_of_bit16_for_cpu_offload_groups[index])
+        if weights.dtype == torch.float32:  # DeepSpeed's second copy is not needed
+            master.data = weights
+            for piece in pieces:
+                piece.parameter._hp_mapping = None  # type: ignore[attr-defined]
+        return Slab(master.detach(), weights, pieces)
+
+    def _reduce_the_rest(self, pipeline_parallel: bool = False) -> None:
+        """Stage 1's reduction. DeepSpeed's leaves out what has no gradient on this rank, which pairs unlike
+        buffers across ranks, and with overlap it forgets what only earlier micro-batches used."""
+        zero = self.zero
+        zero.setup_buckets()
+        queued = {identity for bucket in zero.ipg_buckets.values() for *_, identity in bucket.params}
+        for index, group in enumerate(zero.bit16_groups):
+            for parameter in group:
+                identity = zero.get_param_id(parameter)
+                if identity not in queued and not zero.params_already_reduced[identity]:
+                    self.local_gradient(parameter)
+                    zero.reduce_ready_partitions_and_remove_grads(parameter, index)
+        zero.overlapping_partition_gradients_reduce_epilogue()
+
+    def local_gradient(self, parameter: nn.Parameter) -> Tensor:
+        if self.zero.get_gradient_for_reduction(parameter) is None:
+            zeros = torch.zeros_like(parameter, dtype=self.zero.gradient_accumulation_dtype)
+            setattr(parameter, "grad_accum" if self.zero.use_grad_accum_attribute else "grad", zeros)
+        return self.zero.get_gradient_for_reduction(parameter)
+
+    def gradients(self) -> list[Tensor]:
+        if self.zero.cpu_offload:
+            self.zero._wait_for_offload_copies()
+            return self.host_gradients
+        gradients: list[Tensor] = []
+        for index, slab in enumerate(self.slabs):
+            views = self.zero.averaged_gradients[index]
+            if len(views) > len(slab.pieces) + 1:
+                views = [view for view in views if view.numel() and not hasattr(view, "_zero_padding")]
+            gradients += views[: len(slab.pieces)]  # what follows is padding
+        return gradients
+
+    def clear_gradients(self) -> None:
+        zero = self.zero
+        zero.micro_step_id = -1
+        if zero.use_grad_accum_attribute:  # backward has cleared .grad itself
+            zero.zero_grad()
+        zero._release_preflattened_grad_buffers()
+        zero.averaged_gradients.clear()
+        zero.all_grad_tensors.clear()
+        if zero.cpu_offload:
+            self._clear_host_gradients()
+
+    def _clear_host_gradients(self) -> None:
+        zero = self.zero
+        for identities in (
+            zero._offload_accumulated_param_ids,
+            zero._offload_partition_only_param_ids,
+            zero._offload_unpublished_param_ids,
+        ):
+            identities.clear()
+        zero.reset_cpu_buffers()
+
+    def distribute(self) -> None:
+        for flat, slab, group in zip(self.zero.bit16_groups_flat, self.slabs, self.zero.real_dp_process_group, strict=True):
+            if group.size() > 1:
+                dist.all_gather_into_tensor(flat, slab.weights, group)

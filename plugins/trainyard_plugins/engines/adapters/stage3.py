@@ -1,0 +1,56 @@
+"""Stage 3: each rank owns one slice of every parameter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainyard.resolver.plan import Plan
+from trainyard_plugins.engines.adapters.base import Adapter, Piece, Slab
+from trainyard_plugins.mesh import Mesh
+
+
+class Stage3Adapter(Adapter):
+    def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:
+        self.zero, self.mesh = engine.optimizer, mesh
+        self.zero.override_loss_scale(1.0)  # the loss arrives scaled
+        sharding = plan.config.sharding
+        apart = sharding.offload_optimizer != sharding.offload_param  # masters and weights on different devices
+        self.slabs = [self._slab(index, apart) for index in range(len(self.zero.fp16_groups))]
+        # These buffers last for the whole run and, under offload, are on the host already.
+        partitions = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        pieces: list[Any] = [piece for slab in self.slabs for piece in slab.pieces]
+        self._gradients = [partitions[piece.parameter.ds_id][: piece.length] for piece in pieces]
+        if sharding.offload_optimizer:
+            # So DeepSpeed's second, fp32 copy of them is not needed, nor the norms that it takes on the way.
+            self.zero._offload_grad_partition_at_boundary = lambda *_: None
+            self.zero._offload_grad_partitions_at_boundary = lambda *_: None
+            for master in self.zero.fp32_partitioned_groups_flat:
+                master.grad = None
+
+    def _slab(self, index: int, apart: bool) -> Slab:
+        pieces, offset = [], 0
+        for parameter in self.zero.fp16_groups[index]:
+            size = parameter.partition_numel()
+            start = size * self.mesh.data.rank
+            if (length := min(size, parameter.ds_numel - start)) > 0:
+                pieces.append(Piece(parameter, start, length, offset))
+            offset += size
+        master = self.zero.fp32_partitioned_groups_flat[index].detach()
+        weights = self.zero.fp16_partitioned_groups_flat[index].detach()
+        pinned = self.mesh.device.type == "cuda" and master.device.type == "cpu"
+        staging = torch.zeros(len(master), dtype=weights.dtype, device=master.device, pin_memory=pinned) if apart else None
+        return Slab(master, weights, pieces, staging)
+
+    def gradients(self) -> list[Tensor]:
+        if self.zero.offload_optimizer:
+            self.wait()  # for the copies to the host
+        return self._gradients
+
+    def clear_gradients(self) -> None:
+        self.zero._offload_copied_param_ids = set(self.zero._offload_boundary_param_ids)
+        self.zero._pre_step()
+
+    def distribute(self) -> None:
+        self.zero._partition_all_parameters()  # whatever is still gathered is out of date
+        self.zero._post_step(set())

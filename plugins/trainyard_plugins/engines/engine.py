@@ -1,0 +1,112 @@
+"""DeepSpeed moves the tensors, and our step updates them."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from torch import nn
+
+from trainyard.resolver.plan import Plan
+from trainyard_plugins.boxes import TensorSource
+from trainyard_plugins.engines import patches
+from trainyard_plugins.engines.adapters import ADAPTERS, Adapter
+from trainyard_plugins.engines.allocation import allocate
+from trainyard_plugins.engines.holdings import WEIGHT, fill, list_holdings
+from trainyard_plugins.engines.objective import Objective
+from trainyard_plugins.engines.order_guard import OrderGuard
+from trainyard_plugins.engines.step import Step, StepResult
+from trainyard_plugins.mesh import Mesh
+from trainyard_plugins.models.blueprint import Blueprint
+from trainyard_plugins.tasks import Batch
+
+_NO_INPUT = torch.zeros(1, dtype=torch.long)  # DeepSpeed wants one; the objective has the real batch
+
+
+class _ParameterGroups(torch.optim.Optimizer):
+    """Tells DeepSpeed what to shard. It is never stepped, and skips the base class's import of torch's compiler."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self.param_groups, self.defaults, self.state = groups, {}, {}  # type: ignore[assignment]
+
+
+class DeepSpeedEngine:
+    def __init__(
+        self, plan: Plan, mesh: Mesh, blueprint: Blueprint, weights: TensorSource, notify: Callable[[str], None]
+    ) -> None:
+        self.plan, self.mesh, self.placements = plan, mesh, blueprint.placements
+        patches.start_deepspeed(mesh)
+        allocate(blueprint, weights, plan, mesh)
+        self.objective = Objective(blueprint, plan, mesh)
+        self.deepspeed = self._initialize()
+        stage = plan.config.sharding.stage
+        self.adapter: Adapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
+        self.holdings = list_holdings(self.adapter, self.placements)
+        self.step = Step(plan, self.adapter, self.holdings, notify)
+        self.load_weights(weights)
+        if mesh.pipe.size > 1:
+            patches.take_over_pipeline_step(self.deepspeed, self._reduce_tied)
+        self.guard = None
+        order_matters = stage > 1 or (stage == 1 and plan.wait_for_reduction)
+        if order_matters and mesh.data.size > 1 and not blueprint.same_path_on_all_ranks:
+            self.guard = OrderGuard(blueprint.network, mesh.data, watch_forward=stage == 3)
+            patches.before_last_reduction(self.deepspeed, self.guard.end_pass)
+
+    def _initialize(self) -> Any:
+        mesh, optimizer = self.mesh, _ParameterGroups(self._parameter_groups())
+        model: nn.Module = self.objective
+        unit = None
+        if mesh.pipe.size > 1:
+            # One "layer" a stage, of which DeepSpeed keeps this rank's: the Plan has cut the model already.
+            topology = PipeModelDataParallelTopology(mesh.pipe.size, mesh.tensor.size, mesh.data.size)
+            model = PipelineModule([model] * mesh.pipe.size, topology=topology, partition_method="uniform")
+        else:
+            unit = patches.ModelParallelUnit(mesh)
+        with patches.building_our_engine():
+            config = copy.deepcopy(self.plan.deepspeed)
+            return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=unit)[0]
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        trained: list[Any] = [parameter for parameter in self.placements if parameter.requires_grad]
+        groups = [{"params": [parameter for parameter in trained if not self.placements[parameter].split_by_ep]}]
+        if experts := [parameter for parameter in trained if self.placements[parameter].split_by_ep]:
+            name = patches.expert_group_name(self.mesh)
+            self.objective.add_module("expert_marker", patches.ExpertMarker(self.plan.config.model.experts))
+            for parameter in experts:
+                parameter.allreduce, parameter.group_name = False, name
+            return [*groups, {"params": experts, "moe": True, "name": name}]
+        return groups
+
+    def _reduce_tied(self) -> None:
+        for parameter, placement in self.placements.items():
+            if placement.tied_across_stages and parameter.requires_grad:
+                self.mesh.ends.sum_(self.adapter.local_gradient(parameter))
+
+    def load_weights(self, source: TensorSource) -> None:
+        fill(self.holdings, WEIGHT, source)
+        for slab in self.adapter.slabs:
+            if (written := slab.written) is not None:
+                written.copy_(slab.master)
+        self.adapter.publish()
+
+    def train_step(self, batches: Sequence[Batch], count: int, stop: bool = False) -> StepResult:
+        """`count` is that of the whole global batch."""
+        self.backward(batches, count)
+        return self.step.run(self.objective.loss_sum, count, stop)
+
+    def backward(self, batches: Sequence[Batch], count: int) -> None:
+        self.objective.begin(batches, self.step.loss_weight(count))
+        if self.mesh.pipe.size > 1:
+            self.deepspeed.train_batch(itertools.repeat((_NO_INPUT, _NO_INPUT)))
+            return
+        self.deepspeed.train()
+        for index in range(len(batches)):
+            self.deepspeed.set_gradient_accumulation_boundary(index == len(batches) - 1)
+            self.deepspeed.backward(self.deepspeed(_NO_INPUT), scale_wrt_gas=False)
+
+    def close(self) -> None:
+        self.deepspeed.destroy()

@@ -1,0 +1,110 @@
+"""Every change that is made to DeepSpeed as a whole."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+from deepspeed.moe.layer import MoE
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
+from deepspeed.utils import groups
+from torch import nn
+
+from trainyard.errors import Refused
+from trainyard.versions import deepspeed_problem
+from trainyard_plugins.mesh import Mesh
+
+
+class ModelParallelUnit:
+    """Our mesh, in the Megatron interface that DeepSpeed asks for."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        for kind, axis in (("model", mesh.tensor), ("tensor_model", mesh.tensor), ("data", mesh.data)):
+            for question, answer in (("group", axis.group), ("rank", axis.rank), ("world_size", axis.size)):
+                setattr(self, f"get_{kind}_parallel_{question}", lambda answer=answer: answer)
+
+
+class ExpertMarker(MoE):
+    """ZeRO shards experts over their own group only if the model holds an MoE. This one computes nothing."""
+
+    def __init__(self, experts: int) -> None:
+        nn.Module.__init__(self)
+        self.num_experts = experts
+
+    def set_deepspeed_parallelism(self, *_: Any) -> None:
+        """The groups are the mesh's."""
+
+
+def expert_group_name(mesh: Mesh) -> str:
+    return f"ep_size_{mesh.expert.size}"
+
+
+def start_deepspeed(mesh: Mesh) -> None:
+    """Joins DeepSpeed to the process group, and makes it forget any earlier engine's layout."""
+    if problem := deepspeed_problem(deepspeed.__version__):
+        raise Refused(problem)
+    if mesh.device.type == "cpu":
+        # An op for inference that takes over a minute to compile. The attribute `comm.torch` is torch itself.
+        vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch runs fp16 on any CPU
+    deepspeed.init_distributed("nccl" if mesh.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+    groups.mpu = groups.mesh_device = None
+    for table, axis in (
+        (groups._EXPERT_PARALLEL_GROUP, mesh.expert),
+        (groups._EXPERT_DATA_PARALLEL_GROUP, mesh.expert_data),
+    ):
+        table.clear()
+        if mesh.expert.size > 1:
+            table[expert_group_name(mesh)] = axis.group
+
+
+@contextmanager
+def building_our_engine() -> Iterator[None]:
+    """Leaves DeepSpeed's ZeRO wrappers or none, in place of its five, and no broadcast of the weights.
+
+    The other three wrappers exist for their steps, which we replace. Each rank reads its own weights.
+    """
+    replacements = {
+        "_do_optimizer_sanity_check": lambda engine, _: ZERO_OPTIMIZATION if engine.zero_optimization() else None,
+        "_broadcast_model": lambda engine: None,
+    }
+    originals = {name: getattr(DeepSpeedEngine, name) for name in replacements}
+    try:
+        for name, replacement in replacements.items():
+            setattr(DeepSpeedEngine, name, replacement)
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(DeepSpeedEngine, name, original)
+
+
+def take_over_pipeline_step(engine: Any, reduce_tied: Callable[[], None]) -> None:
+    """The pipeline engine keeps its schedule and its sends, and neither divides the loss nor steps."""
+    backward_pass = engine._INSTRUCTION_MAP[schedule.BackwardPass]
+
+    def backward(self: Any, buffer_id: int) -> None:
+        if self.is_last_stage():
+            DeepSpeedEngine.backward(self, self.loss, scale_wrt_gas=False)
+        else:
+            backward_pass(self, buffer_id)
+
+    engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {
+        schedule.BackwardPass: backward,
+        schedule.ReduceTiedGrads: lambda self: reduce_tied(),
+        schedule.OptimizerStep: lambda self: None,
+    }
+    engine._aggregate_total_loss = lambda: None  # the loss travels with the norm, in the step's one collective
+
+
+def before_last_reduction(engine: Any, callback: Callable[[], None]) -> None:
+    """Calls back when a backward pass has ended, before DeepSpeed sends what is left in its buckets."""
+    reduce = engine.allreduce_gradients
+
+    def call_then_reduce(**options: Any) -> None:
+        callback()
+        reduce(**options)
+
+    engine.allreduce_gradients = call_then_reduce

@@ -1,0 +1,94 @@
+"""The one optimizer step, for every layout and precision: two passes over memory, and one collective."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainyard.registry import load_plugin
+from trainyard.resolver.plan import Plan
+from trainyard_plugins.engines.adapters import Adapter
+from trainyard_plugins.engines.holdings import Holding
+from trainyard_plugins.engines.scaler import LossScaler
+from trainyard_plugins.optimizers.kernels import make_kernel
+from trainyard_plugins.optimizers.shards import Scaling, Shard
+from trainyard_plugins.schedules import learning_rate
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float  # of the true mean gradient, before clipping
+    lr: float
+    loss_scale: float
+    skipped: bool
+    optimizer_seconds: float
+    stop: bool  # some rank was asked to
+
+
+class Step:
+    def __init__(self, plan: Plan, adapter: Adapter, holdings: list[Holding], notify: Callable[[str], None]) -> None:
+        self.plan, self.adapter, self.mesh = plan, adapter, adapter.mesh
+        optimizer, precision, clipping = plan.config.optimizer, plan.config.precision, plan.config.clipping
+        self.scaler = LossScaler(precision)
+        self.updates = 0  # skipped steps advance neither bias correction nor the schedule
+        self.delay = plan.batch.accumulation if precision.delay_scale and precision.dtype != "fp32" else 1
+        self.max_norm = clipping.max_norm if clipping.kind == "global_norm" else math.inf
+        self.max_value = clipping.max_value if clipping.kind == "value" else math.inf
+        self.hyper = {name: getattr(optimizer, name) for name in ("weight_decay", "betas", "eps", "momentum")}
+
+        rule = load_plugin("optimizers", optimizer.kind)
+        self.state_names: tuple[str, ...] = rule.state_names
+        for slab in adapter.slabs:
+            slab.state = {name: torch.zeros_like(slab.master) for name in self.state_names}
+        self.kernel = make_kernel(rule, list(map(_shard, holdings)), fused=optimizer.fused, notify=notify)
+        # The sum of squares, the sum of losses, and the number of ranks that want to stop.
+        self.totals = torch.zeros(3, dtype=torch.float64, device=adapter.slabs[0].master.device)
+
+    def loss_weight(self, count: int) -> float:
+        """What each micro-batch's loss sum is multiplied by. The reduction will divide by dp."""
+        return self.scaler.state.scale * self.delay * self.mesh.data.size / max(count, 1)
+
+    def run(self, loss_sum: Tensor, count: int, stop: bool) -> StepResult:
+        if self.mesh.device.type == "cuda":  # backward's kernels are not the step's time
+            torch.cuda.current_stream().synchronize()
+        started = time.perf_counter()
+        if self.plan.wait_for_reduction:
+            self.adapter.wait()
+        gradients = self.adapter.gradients()
+        self.kernel.sum_squares(gradients, self.totals)
+        self.totals[1], self.totals[2] = loss_sum, stop
+        self.share_totals()
+
+        scale, lr = self.scaler.state.scale, learning_rate(self.plan, self.updates)
+        scaling = Scaling(1 / (scale * self.delay), self.max_norm, self.max_value)
+        self.kernel.update(gradients, self.totals, scaling, self.hyper | {"lr": lr}, self.updates + 1)
+        squares, loss, stops = self.totals.tolist()
+        skipped = not math.isfinite(squares)
+
+        del gradients
+        self.adapter.clear_gradients()
+        self.adapter.publish()
+        self.updates += not skipped
+        self.scaler.update(skipped)
+        norm = math.inf if skipped else math.sqrt(squares) * scaling.unscale
+        return StepResult(loss / max(count, 1), norm, lr, scale, skipped, time.perf_counter() - started, stops > 0)
+
+    def share_totals(self) -> None:
+        """An overflow on any rank makes the sum non-finite on all, so it needs no flag of its own."""
+        if self.mesh.world.size > 1:
+            self.totals.copy_(self.mesh.world.sum_(self.totals.to(self.mesh.device)))
+
+
+def _shard(holding: Holding) -> Shard:
+    slab, piece = holding.slab, holding.piece
+    return Shard(
+        master=piece.of(slab.master),
+        state=tuple(piece.of(moment) for moment in slab.state.values()),
+        half=None if (written := slab.written) is None else piece.of(written),
+        decays=len(holding.placement.full_shape) > 1,
+        norm_weight=1 / holding.copies,
+    )

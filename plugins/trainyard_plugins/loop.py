@@ -1,0 +1,23 @@
+"""The training loop, which knows nothing of layout or precision."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trainyard_plugins.trainer import Trainer
+
+
+class Callback:
+    def after_step(self, record: dict[str, Any]) -> None:
+        """May add to the record. Runs on every rank."""
+
+    def finish(self) -> None:
+        """After the last step, or the one at which the run was asked to stop."""
+
+
+def fit(trainer: Trainer, callbacks: Sequence[Callback], wants_to_stop: Callable[[], bool]) -> None:
+    while trainer.steps_done < trainer.plan.steps and not trainer.stop_agreed:
+        record = trainer.step(wants_to_stop())
+        for callback in callbacks:
+            callback.after_step(record)
+    for callback in callbacks:
+        callback.finish()
