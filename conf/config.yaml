@@ -7,5 +7,6 @@ defaults:
   - optimizer: adamw
   - schedule: cosine
   - cluster: local
+  - tracker: none
   - _self_
   - experiment: null

@@ -27,6 +27,8 @@ def share_threads(ranks: int) -> None:
     """Before torch is imported. A count that the user has set is kept."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // ranks)))
+    # OpenMP's long spin makes a step many times slower as soon as anything else wants a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def _start_method(plan: Plan) -> str:

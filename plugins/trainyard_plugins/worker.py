@@ -31,7 +31,7 @@ def choose_device(plan: Plan) -> None:
     os.environ["DS_ACCELERATOR"] = plan.device
 
 
-def main(directory: str, job: str = TRAINING) -> NoReturn:
+def main(directory: str, job: str = TRAINING) -> None:
     folder, rank = RunFolder(directory), int(os.environ["RANK"])
     signalled = threading.Event()
     for number in STOP_SIGNALS:
@@ -51,9 +51,9 @@ def main(directory: str, job: str = TRAINING) -> NoReturn:
         join_process_group(plan.device)
         load_plugin("jobs", job, job)(plan, folder, lambda: signalled.is_set() or folder.stop_request.exists())
         dist.barrier()
+        dist.destroy_process_group()
     except BaseException as error:
         _exit(_report(error, folder, rank))
-    _exit(0)
 
 
 def _write_output_to_log(folder: RunFolder, rank: int) -> None:

@@ -10,9 +10,11 @@ from trainyard.config.sections.checking import Check
 from trainyard.config.sections.cluster import Cluster
 from trainyard.config.sections.data import Data
 from trainyard.config.sections.layout import Batch, Parallel, Sharding
-from trainyard.config.sections.model import Model
+from trainyard.config.sections.model import Lora, Model
 from trainyard.config.sections.numerics import Clipping, Precision
 from trainyard.config.sections.optimization import Optimizer, Schedule
+from trainyard.config.sections.sweep import Sweep
+from trainyard.config.sections.tracking import Tracker
 from trainyard.config.sections.training import Checkpoint, Run, Train
 
 
@@ -21,6 +23,7 @@ class Config:
     """What the user asked for. `None` means "derive"; the Plan holds the result."""
 
     model: Model = field(default_factory=Model)
+    lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)
     parallel: Parallel = field(default_factory=Parallel)
     sharding: Sharding = field(default_factory=Sharding)
@@ -33,6 +36,8 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     cluster: Cluster = field(default_factory=Cluster)
     run: Run = field(default_factory=Run)
+    tracker: Tracker = field(default_factory=Tracker)
+    sweep: Sweep = field(default_factory=Sweep)
     check: Check = field(default_factory=Check)
     deepspeed: dict[str, Any] = key({}, "Tuning keys that go into DeepSpeed's config as they are.", LAYOUT)
 

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer, set_autotp_mode
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from trainyard_plugins.boxes import Placement
 from trainyard_plugins.mesh import Axis

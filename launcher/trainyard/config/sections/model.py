@@ -37,3 +37,8 @@ class Model:
     @property
     def is_built_in(self) -> bool:
         return self.kind == "decoder"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """Low-rank adapters, trained in place of the model's own weights."""

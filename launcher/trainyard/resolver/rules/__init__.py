@@ -15,5 +15,5 @@ from trainyard.resolver.rules import (
 )
 from trainyard.resolver.rules.rule import Rule
 
-TOPICS = (keys, machine, model, layout, batch, precision, hardware, escape_hatch, data, resume, estimates)
+TOPICS = (keys, machine, cluster, model, layout, batch, precision, hardware, escape_hatch, data, resume, estimates)
 RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, Rule)]

@@ -28,7 +28,9 @@ class PartitionedAdapter(Adapter):
         zero = self.zero
         rank, size = dist.get_rank(zero.real_dp_process_group[index]), zero.partition_size[index]
         pieces = []
-        for parameter, at in zip(zero.round_robin_bit16_groups[index], zero.round_robin_bit16_offsets[index], strict=True):
+        for parameter, at in zip(
+            zero.round_robin_bit16_groups[index], zero.round_robin_bit16_offsets[index], strict=True
+        ):
             low, high = max(at, rank * size), min(at + parameter.numel(), (rank + 1) * size)
             if low < high:
                 pieces.append(Piece(parameter, low - at, high - low, low - rank * size))
@@ -96,6 +98,8 @@ class PartitionedAdapter(Adapter):
         zero.reset_cpu_buffers()
 
     def distribute(self) -> None:
-        for flat, slab, group in zip(self.zero.bit16_groups_flat, self.slabs, self.zero.real_dp_process_group, strict=True):
+        for flat, slab, group in zip(
+            self.zero.bit16_groups_flat, self.slabs, self.zero.real_dp_process_group, strict=True
+        ):
             if group.size() > 1:
                 dist.all_gather_into_tensor(flat, slab.weights, group)

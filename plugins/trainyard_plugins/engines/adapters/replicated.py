@@ -66,7 +66,9 @@ class ReplicatedAdapter(Adapter):
             parameter.grad = None
         if self.overlap and self.engine.is_gradient_accumulation_boundary():
             bucket.ready += 1
-            while self.started < len(self.buckets) and (head := self.buckets[self.started]).ready == len(head.parameters):
+            while self.started < len(self.buckets) and (head := self.buckets[self.started]).ready == len(
+                head.parameters
+            ):
                 self._start_next()
 
     def _start_next(self) -> None:

@@ -39,7 +39,9 @@ class Stage3Adapter(Adapter):
         master = self.zero.fp32_partitioned_groups_flat[index].detach()
         weights = self.zero.fp16_partitioned_groups_flat[index].detach()
         pinned = self.mesh.device.type == "cuda" and master.device.type == "cpu"
-        staging = torch.zeros(len(master), dtype=weights.dtype, device=master.device, pin_memory=pinned) if apart else None
+        staging = (
+            torch.zeros(len(master), dtype=weights.dtype, device=master.device, pin_memory=pinned) if apart else None
+        )
         return Slab(master, weights, pieces, staging)
 
     def gradients(self) -> list[Tensor]:

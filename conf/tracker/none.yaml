@@ -1,0 +1,1 @@
+# Metrics go to metrics.jsonl alone.

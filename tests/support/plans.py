@@ -1,0 +1,19 @@
+from trainyard.resolver.checker import Checker
+from trainyard.runs.launch import check_and_prepare
+
+# Small enough for a step to take milliseconds, with sizes that tp=2 and tp=4 do not divide.
+SMALL = [
+    "cluster.device=cpu",
+    "model.hidden=32",
+    "model.layers=2",
+    "model.ffn=50",
+    "data.seq_len=16",
+    "batch.global_size=12",
+]
+
+
+def plan_for(*overrides):
+    """The Plan that `trainyard train` would launch, with its data prepared."""
+    report = check_and_prepare(Checker(launching=True), overrides)
+    assert report.plan, [finding.message for finding in report.errors]
+    return report.plan
