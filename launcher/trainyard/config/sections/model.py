@@ -1,11 +1,14 @@
 from dataclasses import dataclass
+from typing import Any
 
 from trainyard.config.keys import LEARNING, Needs, key
 
-BUILT_IN = Needs("the built-in decoder", lambda c: c.model.is_built_in)
+OURS = Needs("the built-in decoder or model=hf, without model._target_", lambda c: not c.model.is_custom)
+CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.model.is_custom)
 SHAPED = Needs("the built-in decoder without model.path", lambda c: c.model.is_built_in and not c.model.path)
 EXPERTS = Needs("model.experts above 0", lambda c: SHAPED.holds(c) and c.model.experts)
-FROM_PATH = Needs("model.path", lambda c: c.model.path)
+FROM_PATH = Needs("model.path", lambda c: c.model.repository)
+ADAPTED = Needs("lora.rank above 0", lambda c: c.lora.rank)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +16,9 @@ class Model:
     """What is trained."""
 
     kind: str = key("decoder", "The model plugin: decoder (built in), hf, or an installed one.", LEARNING)
-    path: str | None = key(None, "A Hugging Face model: its name on the hub, or a folder.", LEARNING)
+    _target_: str | None = key(None, "The import path of your own model: an nn.Module class or a function.", LEARNING)
+    args: dict[str, Any] = key({}, "Keyword arguments for your own model.", LEARNING, CUSTOM)
+    path: str | None = key(None, "A Hugging Face model: its name on the hub, or a folder.", LEARNING, OURS)
     pretrained: bool = key(
         True, "Start from the weights at model.path; false takes its config alone.", LEARNING, FROM_PATH
     )
@@ -31,14 +36,34 @@ class Model:
     experts_per_token: int = key(2, "Experts that each token visits.", LEARNING, EXPERTS, at_least=1)
     aux_loss_weight: float = key(0.01, "Weight of the load-balancing loss.", LEARNING, EXPERTS, at_least=0)
     dropout: float | None = key(
-        None, "Every dropout rate of the model. Unset: the model's own.", LEARNING, at_least=0, below=1
+        None, "Every dropout rate of the model. Unset: the model's own.", LEARNING, OURS, at_least=0, below=1
     )
 
     @property
     def is_built_in(self) -> bool:
-        return self.kind == "decoder"
+        return self.kind == "decoder" and not self._target_
+
+    @property
+    def is_hugging_face(self) -> bool:
+        return self.kind == "hf" and not self._target_
+
+    @property
+    def is_custom(self) -> bool:
+        return not (self.is_built_in or self.is_hugging_face)
+
+    @property
+    def repository(self) -> str | None:
+        """model.path, where it has an effect."""
+        return None if self.is_custom else self.path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
     """Low-rank adapters, trained in place of the model's own weights."""
+
+    rank: int = key(0, "Rank of the adapters; 0 trains the model itself.", LEARNING, at_least=0)
+    alpha: float | None = key(None, "Adapters count alpha / rank times. Unset: 2 * rank.", LEARNING, ADAPTED, above=0)
+    dropout: float = key(0.0, "Dropout on the adapters' input.", LEARNING, ADAPTED, at_least=0, below=1)
+    targets: tuple[str, ...] = key(
+        (), "Names of the layers to adapt, such as q_proj. Empty: every linear layer of the blocks.", LEARNING, ADAPTED
+    )

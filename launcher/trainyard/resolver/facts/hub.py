@@ -24,7 +24,7 @@ class Repository:
 
 
 def tokenizer_name(config: Config) -> str:
-    if config.data.tokenizer or not config.model.path:
+    if config.data.tokenizer or not config.model.path or config.model.is_custom:
         return config.data.tokenizer or "bytes"
     folder = os.path.expanduser(config.model.path)  # noqa: PTH111 - Path raises for an unknown user
     if os.path.isdir(folder) and not config.model.pretrained:  # noqa: PTH112 - Path raises for a long name

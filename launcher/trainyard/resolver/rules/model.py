@@ -12,6 +12,8 @@ from trainyard.resolver.rules.rule import rule
 def model_path(draft: Draft) -> Iterator[Problem]:
     """A Hugging Face model is a folder with config.json and weights, or a name that the hub knows."""
     model, found = draft.config.model, draft.facts.model
+    if model.is_custom:
+        return
     if found is None:
         if model.kind == "hf":
             yield Problem("model=hf needs model.path: a name on the Hugging Face hub, or a folder.")
@@ -66,6 +68,8 @@ def experts_per_token(draft: Draft) -> Iterator[Problem]:
 @rule("context-length", keys=("data.seq_len",))
 def context_length_holds_sequence(draft: Draft) -> Iterator[Problem]:
     """A sequence may not be longer than the model's context: its positions would not exist."""
+    if draft.config.model.is_custom:
+        return
     context = context_length(draft.facts.model.config) if draft.facts.model else draft.shape.context
     if context and draft.config.data.seq_len > context:
         yield Problem(
@@ -78,7 +82,7 @@ def context_length_holds_sequence(draft: Draft) -> Iterator[Problem]:
 @rule("tokenizer-fits-vocab", keys=("data.tokenizer", "model.vocab"))
 def tokenizer_fits_vocab(draft: Draft) -> Iterator[Problem]:
     """Every token that the tokenizer can give needs a row in the embedding."""
-    if draft.tokenizer_vocab > draft.shape.vocab:
+    if not draft.config.model.is_custom and draft.tokenizer_vocab > draft.shape.vocab:
         yield Problem(
             f"The tokenizer has {draft.tokenizer_vocab:,} tokens, and the model only {draft.shape.vocab:,}.",
             [{"data.tokenizer": None}, {"model.vocab": draft.tokenizer_vocab}, {"data.tokenizer": "bytes"}],
