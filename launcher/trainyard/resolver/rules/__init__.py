@@ -2,6 +2,7 @@
 
 from trainyard.resolver.rules import (
     batch,
+    cluster,
     data,
     escape_hatch,
     estimates,
