@@ -4,14 +4,21 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import TextIO
 
 from trainyard.config.overrides import format_value
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.estimates.memory import Memory, device_memory, host_memory
+from trainyard.resolver.estimates.room import device_room, format_bytes
+from trainyard.resolver.estimates.traffic import bubble, traffic_bytes
+from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Finding
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.repair import SPELLING_RULES
 from trainyard.resolver.report import Report
 
+BAR_WIDTH = 60
 _COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
 
 
@@ -67,6 +74,44 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     ]
 
 
+def memory_bar(memory: Memory, room: int | None) -> str:
+    """One letter for each part, dots for what is free, and a | where the device ends."""
+    scale = BAR_WIDTH / max(memory.total, room or 0)
+    bar, filled = "", 0
+    for name, size in asdict(memory).items():
+        filled += size
+        bar = bar.ljust(round(filled * scale), name[0].upper())
+    if room and memory.total > room:
+        end = round(room * scale)
+        return f"[{bar[:end]}|{bar[end:]}]"
+    return f"[{bar.ljust(BAR_WIDTH, '.')}]"
+
+
+def estimate_rows(draft: Draft | None) -> list[tuple[str, str]]:
+    if draft is None:
+        return []
+    try:
+        work, room = Workload.of(draft), device_room(draft)
+    except Underivable:
+        return []
+    memory, host = device_memory(work), host_memory(work)
+    where = f"of {format_bytes(room)} on the fullest GPU" if room else "on the fullest rank"
+    parts = [f"{name} {format_bytes(size)}" for name, size in asdict(memory).items()]
+    between_saves = f"{format_bytes(host.training)} a node in training, " if host.training else ""
+    rows = [
+        ("memory", f"about {format_bytes(memory.total)} {where}"),
+        ("", memory_bar(memory, room)),
+        ("", ", ".join(parts[:3]) + ","),
+        ("", ", ".join(parts[3:])),
+        ("host", f"{between_saves}{format_bytes(host.saving)} a node during a save"),
+    ]
+    if sent := [f"{name} {format_bytes(size)}" for name, size in traffic_bytes(work).items() if size]:
+        rows.append(("traffic", f"{', '.join(sent)} sent by a rank each step"))
+    if work.degrees.pp > 1:
+        rows.append(("bubble", f"each stage waits for {bubble(work):.0%} of a step"))
+    return rows
+
+
 def _effect(report: Report) -> str:
     if report.fix_changes:
         return f", but changes what is learned ({', '.join(report.fix_changes)})"
@@ -92,7 +137,9 @@ def print_report(report: Report, command: Sequence[str], stream: TextIO | None =
     stream = stream or sys.stdout
     lines = [line for finding in report.findings for line in finding_lines(finding, uses_colour(stream))]
     if report.plan:
-        lines += [f"{name:10} {text}" for name, text in plan_rows(report.plan)]
+        lines += [f"{name:10} {text}" for name, text in (*plan_rows(report.plan), *estimate_rows(report.draft))]
     else:
+        if any(finding.rule.endswith("-memory") for finding in report.errors):
+            lines += [*(f"{name:10} {text}" for name, text in estimate_rows(report.draft)), ""]
         lines += _closing_lines(report, command)
     print("\n".join(lines), file=stream, flush=True)

@@ -1,6 +1,7 @@
 """Turns settings into a Config, and reports every value that does not fit."""
 
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainyard.errors import nearest
 from trainyard.resolver.findings import Problem
 
 _OPEN = tuple(name + "." for name, key in KEYS.items() if key.is_open)
+_SURE = 0.75  # similarity; a key is rewritten on the strength of it
 # What other launchers call our keys, where the spelling is no guide.
 _OTHER_NAMES = {
     "learning_rate": "lr",
@@ -122,4 +124,4 @@ def _meant_key(name: str) -> str | None:
         return inner[match] if match else None
     # A name without a dot may be a mistyped group, whose option then names no key.
     groups = [] if section else [other for other in (*sections, RECIPES) if "." not in other]
-    return nearest(name[:100], [*KEYS, *groups])
+    return next(iter(get_close_matches(name[:100].lower(), [*KEYS, *groups], 1, _SURE)), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainyard.config.settings import flatten, nest
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.hatch.policy import tuning_values
+from trainyard.resolver.hatch.policy import ZERO, tuning_values
 
 LARGEST_BUCKET = 50_000_000  # DeepSpeed's own default of 5e8 elements is allocated whatever the model
 SMALLEST_BUCKET = 1_000_000
@@ -17,6 +17,12 @@ SMALLEST_BUCKET = 1_000_000
 
 def deepspeed_config(draft: Draft) -> dict[str, Any]:
     return nest(dict(flatten(planned_config(draft))) | tuning_values(draft.config))
+
+
+def zero_settings(draft: Draft) -> dict[str, Any]:
+    """The flat inside of zero_optimization, with the user's tuning."""
+    tuned = tuning_values(draft.config)
+    return _zero(draft) | {name.removeprefix(ZERO): value for name, value in tuned.items() if name.startswith(ZERO)}
 
 
 def planned_config(draft: Draft) -> dict[str, Any]:

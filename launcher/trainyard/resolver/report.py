@@ -6,6 +6,10 @@ from typing import Any
 
 from trainyard.resolver.deepspeed_config import deepspeed_config
 from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.estimates.memory import device_memory, host_memory
+from trainyard.resolver.estimates.room import device_room
+from trainyard.resolver.estimates.traffic import bubble, traffic_bytes
+from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, WARNING, Finding
 from trainyard.resolver.plan import Plan
 
@@ -42,6 +46,16 @@ class Report:
         }
 
 
+def _memory(draft: Draft) -> dict[str, int | None]:
+    work = Workload.of(draft)
+    host = host_memory(work)
+    return device_memory(work).to_json() | {
+        "device_bytes": device_room(draft),
+        "host_bytes": host.training,
+        "host_saving_bytes": host.saving,
+    }
+
+
 def derived_values(draft: Draft) -> dict[str, Any]:
     """The Plan for a reader. After errors, what could not be derived is None."""
     sources = {
@@ -55,6 +69,9 @@ def derived_values(draft: Draft) -> dict[str, Any]:
         "warmup_steps": lambda: draft.warmup_steps,
         "wait_for_reduction": lambda: draft.wait_for_reduction,
         "parameters": lambda: draft.shape.parameters,
+        "memory": lambda: _memory(draft),
+        "traffic_bytes": lambda: traffic_bytes(Workload.of(draft)),
+        "pipeline_bubble": lambda: bubble(Workload.of(draft)),
         "deepspeed": lambda: deepspeed_config(draft),
     }
     values: dict[str, Any] = dict.fromkeys(sources)

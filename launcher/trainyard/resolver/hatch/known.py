@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.keys import LAYOUT, KeyInfo
-from trainyard.config.values import convert
+from trainyard.config.values import LARGEST_WHOLE, convert
 from trainyard.errors import nearest
 
 KEY_LIST = Path(__file__).with_name("deepspeed_keys.json")
@@ -53,4 +53,6 @@ def typed_value(name: str, value: Any) -> Any:
     """As DeepSpeed's type for this key. Raises BadValue."""
     entry = known_keys()[name]
     bounds = {"at_least": 0} | {bound: entry[bound] for bound in ("at_least", "above", "at_most") if bound in entry}
+    if type(value) in (int, float) and value > LARGEST_WHOLE:  # 1e14 is how people write "no limit"
+        value = LARGEST_WHOLE
     return convert(value, _TYPES[entry.get("type", "bool")], KeyInfo("", LAYOUT, None, **bounds))

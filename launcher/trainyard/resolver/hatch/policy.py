@@ -10,7 +10,7 @@ from trainyard.config.values import BadValue
 from trainyard.resolver.hatch.known import canonical, typed_value
 
 ZERO = "zero_optimization."
-_SHARDED = Needs("sharding.stage=1 or higher", lambda c: c.sharding.stage > 0)
+_STAGE_1_OR_2 = Needs("sharding.stage=1 or 2", lambda c: c.sharding.stage in (1, 2))
 _STAGE_3 = Needs("sharding.stage=3", lambda c: c.sharding.stage == 3)
 _LOGGING = Needs(
     "deepspeed.comms_logger.enabled=true",
@@ -19,8 +19,9 @@ _LOGGING = Needs(
 
 # Passed on. They change speed or memory, and never the update.
 TUNING = {
-    ZERO + "reduce_bucket_size": _SHARDED,
-    ZERO + "use_multi_rank_bucket_allreduce": Needs("sharding.stage=1 or 2", lambda c: c.sharding.stage in (1, 2)),
+    ZERO + "reduce_bucket_size": None,
+    ZERO + "use_multi_rank_bucket_allreduce": _STAGE_1_OR_2,
+    ZERO + "round_robin_gradients": _STAGE_1_OR_2,
     ZERO + "sub_group_size": _STAGE_3,
     ZERO + "stage3_prefetch_bucket_size": _STAGE_3,
     ZERO + "stage3_param_persistence_threshold": _STAGE_3,

@@ -1,1 +1,145 @@
 """Memory and disk space."""
+
+from collections.abc import Iterator
+
+from trainyard.errors import did_you_mean, nearest
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.estimates.memory import COMFORTABLE, device_memory, host_memory
+from trainyard.resolver.estimates.room import device_room, format_bytes, host_room
+from trainyard.resolver.estimates.state import checkpoint_bytes
+from trainyard.resolver.estimates.workload import Workload, moment_count
+from trainyard.resolver.families import FAMILIES
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Deferred, Problem
+from trainyard.resolver.gpus import BF16_CAPABILITY, target_gpu
+from trainyard.resolver.layouts import OFFLOAD_KEYS, find_layouts, with_values
+from trainyard.resolver.rules.rule import Rule, rule
+
+ADVICE = "`trainyard plan` lists the layouts that fit."
+TOLERABLE_SLOWDOWN = 1.25  # that a fix may cost, against the fastest layout, for having fewer changes
+
+
+def _layouts_that_fit(draft: Draft) -> list[Changes]:
+    """In this precision or, failing that, in half."""
+    trials: list[tuple[Changes, Draft]] = [({}, draft)]
+    if draft.config.precision.dtype == "fp32" and (gpu := target_gpu(draft)):
+        half = "bf16" if gpu.capability >= BF16_CAPABILITY else "fp16"
+        name = "precision.dtype" if draft.was_set("precision.dtype") else "precision"
+        trials.append(({name: half}, with_values(draft, {"precision.dtype": half})))
+    for also, trial in trials:
+        if found := find_layouts(trial):
+            fast = [layout for layout in found if layout.seconds <= TOLERABLE_SLOWDOWN * found[0].seconds]
+            return [{**also, **layout.changes} for layout in sorted(fast, key=lambda layout: len(layout.changes))[:3]]
+    return []
+
+
+def _overrun(draft: Draft, need: int, room: int, what: str) -> Iterator[Problem]:
+    if need > COMFORTABLE * room:
+        verdict = "more than" if need > room else "close to"
+        yield Problem(
+            f"{what} about {format_bytes(need)}, {verdict} the {format_bytes(room)} that it has. {ADVICE}",
+            Deferred(lambda: _layouts_that_fit(draft)),
+            severity=ERROR if need > room else WARNING,
+        )
+
+
+@rule("unknown-shape", keys=("model.kind", "model.path"), severity=NOTE)
+def unknown_shape(draft: Draft) -> Iterator[Problem]:
+    """The size of a model is never guessed. Without it there are no estimates, and the workers check the layout."""
+    found, model = draft.facts.model, draft.config.model
+    if draft.known_shape or draft.validated.invalid:
+        return
+    if found and (family := found.config.get("model_type")):
+        known = f"The families that are: {', '.join(FAMILIES)}."
+        cause = "its config.json lacks a dimension." if family in FAMILIES else f"{family} is not known. {known}"
+    elif model.is_built_in and not model.vocab and not found and model.hidden >= model.heads:
+        cause = "the size of the tokenizer is not known yet. Set model.vocab."
+    elif not model.is_built_in and model.kind != "hf":
+        cause = "it comes from a plugin, whose code a check does not run."
+    else:
+        return
+    yield Problem(f"Not checked: the model's size, memory and disk space, as {cause}")
+
+
+@rule(
+    "device-memory",
+    keys=("cluster.gpu", "sharding.stage", "precision.dtype", "batch.micro_size", "data.seq_len", "train.recompute"),
+    waivable=True,
+)
+def device_memory_suffices(draft: Draft) -> Iterator[Problem]:
+    """The fullest GPU must hold its tensors. Above 90% of it, CUDA's own needs and fragmentation may not fit."""
+    if draft.device == "cpu":
+        return
+    need = device_memory(Workload.of(draft)).total
+    if room := device_room(draft):
+        yield from _overrun(draft, need, room, "The fullest GPU would need")
+    elif not draft.config.cluster.gpu and not (draft.runs_here and not draft.facts.machine.gpus):
+        message = f"Not checked: that each GPU has {format_bytes(need)}. Set cluster.gpu or check.device_memory_gib."
+        yield Problem(message, keys=(), severity=NOTE)
+
+
+@rule("host-memory", keys=(*OFFLOAD_KEYS, "cluster.procs_per_node", "check.host_memory_gib"), waivable=True)
+def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
+    """A node holds what its ranks offload and, during a save, a copy of their state. If it cannot, the kernel
+    kills a rank without a word."""
+    need, room = host_memory(Workload.of(draft)), host_room(draft)
+    if room is None:
+        offloads = any(draft.config[name] for name in OFFLOAD_KEYS)
+        yield Problem(
+            f"Not checked: that each node has the {format_bytes(need.saving)} of memory that it needs during a save. "
+            "Set check.host_memory_gib.",
+            keys=None if offloads else (),
+            severity=WARNING if offloads else NOTE,
+        )
+    elif need.training > COMFORTABLE * room:
+        what = f"A node would need {format_bytes(need.saving)} during a save, and otherwise"
+        yield from _overrun(draft, need.training, room, what)
+    elif need.saving > COMFORTABLE * room:
+        # State that is on the host already is copied only so that training can go on meanwhile.
+        on_host = draft.device == "cpu" or draft.config.sharding.offload_optimizer
+        if draft.config.checkpoint.every or not on_host:
+            yield Problem(
+                f"Saving a checkpoint takes a node from about {format_bytes(need.training)} to "
+                f"{format_bytes(need.saving)}, and it has {format_bytes(room)}.",
+                [{"checkpoint.every": 0}],
+                keys=("checkpoint.every", "cluster.nodes", "check.host_memory_gib"),
+                severity=WARNING,
+            )
+
+
+@rule("disk-space", keys=("run.dir", "checkpoint.keep", "checkpoint.every"), waivable=True)
+def disk_space(draft: Draft) -> Iterator[Problem]:
+    """A checkpoint holds fp32 weights and moments. The oldest is removed only once the newest is whole."""
+    draft.require("optimizer.kind")
+    settings, run = draft.config.checkpoint, draft.facts.run
+    size = checkpoint_bytes(draft.shape.parameters, moment_count(draft))
+    saves = -(-(draft.steps - run.saved_step) // (settings.every or draft.steps))
+    kept_already = min(settings.keep, -(-run.saved_step // (settings.every or draft.steps)))
+    count = min(saves, settings.keep + 1 - kept_already)
+    need = f"{format_bytes(count * size)} for {count} checkpoint{'s at once' * (count > 1)}"
+    if run.problem or count <= 0:
+        return
+    if not (draft.runs_here or draft.facts.launching):
+        yield Problem(f"Not checked: that the run folder has {need}.", keys=(), severity=NOTE)
+    elif count * size > COMFORTABLE * run.free_bytes:
+        room_for = int(COMFORTABLE * run.free_bytes) // size
+        fixes: list[Changes] = [{"checkpoint.keep": room_for - 1}] if room_for > 1 else [{"checkpoint.every": 0}]
+        yield Problem(
+            f"The run needs {need}, and its disk has {format_bytes(run.free_bytes)} free. "
+            "Free some space, or choose another run.dir.",
+            fixes if room_for else [],
+            severity=ERROR if count * size > run.free_bytes else WARNING,
+        )
+
+
+@rule("unknown-waiver", keys=("check.waive",))
+def unknown_waiver(draft: Draft) -> Iterator[Problem]:
+    """Only a rule that rests on an estimate can be waived. The others refuse what cannot work."""
+    waivable = [member.name for member in globals().values() if isinstance(member, Rule) and member.waivable]
+    asked = draft.config.check.waive
+    if unknown := [name for name in asked if name not in waivable]:
+        meant = dict.fromkeys(match for name in asked if (match := nearest(name, waivable)))
+        yield Problem(
+            f"{', '.join(unknown)} cannot be waived.{did_you_mean(unknown[0], waivable)} "
+            f"These can: {', '.join(waivable)}.",
+            [{"check.waive": list(meant)}],
+        )

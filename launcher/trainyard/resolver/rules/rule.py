@@ -33,5 +33,7 @@ class Rule:
         return inspect.getdoc(self.check) or ""
 
 
-def rule(name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR, waivable: bool = False) -> Callable[[Check], Rule]:
+def rule(
+    name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR, waivable: bool = False
+) -> Callable[[Check], Rule]:
     return lambda check: Rule(name, keys, severity, check, waivable)

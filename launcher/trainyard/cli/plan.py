@@ -1,0 +1,129 @@
+import shlex
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+from trainyard.cli import check
+from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
+from trainyard.config.overrides import format_changes, merge_overrides
+from trainyard.config.settings import COMMAND_LINE
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.estimates.room import format_bytes
+from trainyard.resolver.estimates.traffic import bubble
+from trainyard.resolver.layouts import OFFLOAD_KEYS, SEARCHED_KEYS, Layout, assumed_gpu, find_layouts
+
+HEADER = ("dp", "tp", "pp", "ep", "stage", "micro", "recompute", "memory", "est. s/step", "overrides")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 10**6:
+        raise ArgumentTypeError(f"{text} is not a whole number from 1 to 999999")
+    return int(text)
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_config_options(parser)
+    parser.add_argument("--top", type=_positive, default=10, metavar="N", help="how many layouts to list")
+    parser.add_argument(
+        "--network-gbit", type=_positive, metavar="N", help="network speed for each GPU; default: its usual server's"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.cfg:
+        return check.run(arguments)
+    checker = make_checker(arguments)
+    resolution = checker.resolve(arguments.overrides)
+    draft = resolution.draft
+    if draft.validated.invalid or draft.validated.unknown_keys:
+        return _refuse(checker, arguments.overrides, arguments)
+    pinned = [name for name in (*SEARCHED_KEYS, *OFFLOAD_KEYS) if draft.validated.settings.origin(name) is COMMAND_LINE]
+    gpu = assumed_gpu(draft)
+    gpu = replace(gpu, network_gbit=arguments.network_gbit or gpu.network_gbit)
+    try:
+        found = find_layouts(draft, pinned, gpu)
+    except Underivable:
+        if resolution.errors:
+            return _refuse(checker, arguments.overrides, arguments)
+        raise Refused(
+            "Layouts cannot be ranked, as the model's size is not known. `trainyard check` says why."
+        ) from None
+    if not found:
+        raise Refused(_why_none(draft, pinned))
+    # What is wrong with the fastest is not its layout, so it is wrong with all.
+    if checker.resolve(fastest := _applied(arguments, found[0])).errors:
+        return _refuse(checker, fastest, arguments)
+    passing = (layout for layout in _best_of_each(found) if not checker.resolve(_applied(arguments, layout)).errors)
+    listed = list(islice(passing, arguments.top))
+    if arguments.json:
+        print_json({"ok": True, "times_are_estimates_for": gpu.name, "layouts": list(map(_to_json, listed))})
+        return 0
+    print(f"Layouts that fit {draft.world_size} x {gpu.name}, with a global batch of {draft.global_size}:\n")
+    print("\n".join(_table(listed)))
+    command = shlex.join(["trainyard", "check", *command_words(arguments)[2:], *fastest])
+    print(f"\nTimes are estimates from a cost model, not measurements. The fastest:\n\n  {command}")
+    return 0
+
+
+def _refuse(checker: Checker, overrides: list[str], arguments: Namespace) -> int:
+    check.show(checker.check(overrides), arguments)
+    return 2
+
+
+def _applied(arguments: Namespace, layout: Layout) -> list[str]:
+    return merge_overrides(arguments.overrides, format_changes(layout.changes))
+
+
+def _best_of_each(layouts: list[Layout]) -> Iterator[Layout]:
+    """Of layouts that differ only in micro-batch and recompute, the fastest."""
+    seen = set()
+    for layout in layouts:
+        if (identity := (layout.work.degrees, layout.work.sharding)) not in seen:
+            seen.add(identity)
+            yield layout
+
+
+def _why_none(draft: Draft, pinned: list[str]) -> str:
+    remedies = [f"leave {', '.join(pinned)} to the search"] * bool(pinned)
+    remedies += ["choose precision=bf16"] * (draft.config.precision.dtype == "fp32")
+    remedies += ["add ranks", "shorten data.seq_len"]
+    return (
+        f"No valid layout of {draft.world_size} rank(s) both fits in memory and divides the global batch of "
+        f"{draft.global_size}. You could {', '.join(remedies)}, or change batch.global_size."
+    )
+
+
+def _to_json(layout: Layout) -> dict[str, Any]:
+    work = layout.work
+    return {
+        "overrides": format_changes(layout.changes),
+        "parallel": asdict(work.degrees),
+        "stage": work.sharding.stage,
+        "batch": asdict(work.batch),
+        "recompute": work.recompute,
+        "memory": layout.memory.to_json(),
+        "pipeline_bubble": bubble(work),
+        "estimated_step_seconds": layout.seconds,
+    }
+
+
+def _table(layouts: list[Layout]) -> Iterator[str]:
+    rows = [HEADER] + [
+        (
+            *map(str, asdict(layout.work.degrees).values()),
+            str(layout.work.sharding.stage),
+            str(layout.work.batch.micro_size),
+            "yes" if layout.work.recompute else "no",
+            format_bytes(layout.memory.total),
+            f"{layout.seconds:.3g}",
+            shlex.join(format_changes(layout.changes)) or "(as it is)",
+        )
+        for layout in layouts
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, overrides in rows:
+        yield "  ".join([*map(str.rjust, cells, widths), overrides])

@@ -1,0 +1,118 @@
+"""The keys that are still to be accounted for, the config so far, and what the user is told."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from trainyard.config.keys import LAYOUT, KeyInfo
+from trainyard.config.overrides import format_value
+from trainyard.config.schema import KEYS
+from trainyard.config.settings import nest
+from trainyard.config.values import BadValue, convert
+from trainyard.errors import Refused
+from trainyard.resolver.hatch.known import canonical
+
+OLD_NAMES = {
+    "bfloat16.enabled": "bf16.enabled",
+    "train_step_batch_size": "train_micro_batch_size_per_gpu",
+    "zero_optimization.cpu_offload_params": "zero_optimization.cpu_offload_param",
+    "tensor_parallel.tp.tp_size": "tensor_parallel.autotp_size",
+}
+_ANY_VALUE = KeyInfo("", LAYOUT, at_least=0)
+
+
+class Outcome(StrEnum):
+    """In the order in which they are shown: what needs a look comes last."""
+
+    MAPPED = "mapped"
+    PASSED = "passed"  # under the `deepspeed` escape hatch
+    UNNEEDED = "unneeded"  # had no effect, or is what happens anyway
+    AUTO = "auto"  # its value was not in the file
+    ASSUMED = "assumed"  # absent from the file
+    DROPPED = "dropped"
+    CHANGED = "changed"  # the run will differ
+
+
+@dataclass(frozen=True)
+class Remark:
+    key: str
+    outcome: Outcome
+    message: str
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() == "auto"
+
+
+class Translation:
+    def __init__(self, path: Path, source: dict[str, Any]) -> None:
+        self.path = path
+        self.groups: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        self.remarks: list[Remark] = []
+        self.pending: dict[str, Any] = {}
+        self._written: dict[str, str] = {}
+        for written, value in source.items():
+            name = canonical(OLD_NAMES.get(written, written))
+            if name in self.pending:
+                raise Refused(f"{path}: {written} and {self._written[name]} are the same key. Keep one of them.")
+            self.pending[name], self._written[name] = value, written
+        self.source = dict(self.pending)
+
+    def remark(self, name: str, outcome: Outcome, message: str) -> None:
+        self.pending.pop(name, None)
+        self.remarks.append(Remark(self._written.get(name, name), outcome, message))
+
+    def dismiss(self, block: str, outcome: Outcome, message: str) -> None:
+        """Whatever is left of a block."""
+        for name in [name for name in self.pending if name == block or name.startswith(block + ".")]:
+            self.remark(name, outcome, message)
+
+    def is_absent(self, name: str) -> bool:
+        return self.source.get(name) is None
+
+    def read(self, name: str, kind: Any, ours: str, info: KeyInfo = _ANY_VALUE) -> Any:
+        """The value, or None if it is absent, "auto" or unusable. The caller remarks on a value."""
+        value = self.source.get(name)
+        if is_auto(value):
+            self.remark(name, Outcome.AUTO, f"your script decided it. Set {ours}, or keep our default")
+        elif value is not None:
+            try:
+                return convert(value, kind, info)
+            except BadValue as error:
+                self.remark(name, Outcome.DROPPED, f"must be {error}, not {format_value(value)[:40]}. Set {ours}")
+        return None
+
+    def write(self, name: str, ours: str, value: Any) -> None:
+        """`ours` is a key, or a group whose option is `value`."""
+        if ours in KEYS:
+            try:
+                value = self.values[ours] = convert(value, KEYS[ours].type, KEYS[ours].info)
+            except BadValue as error:
+                self.remark(name, Outcome.DROPPED, f"{ours} must be {error}, not {format_value(value)[:40]}")
+                return
+        else:
+            self.groups[ours] = value
+        setting = f"{ours}={format_value(value)}"
+        if self.is_absent(name):
+            self.remark(name, Outcome.ASSUMED, f"{setting}, as DeepSpeed does without this key")
+        else:
+            self.remark(name, Outcome.MAPPED, setting)
+
+    def carry(self, name: str, ours: str, default: Any = None) -> Any:
+        """Maps a key as it is. `default` is DeepSpeed's, and is written if ours differs."""
+        if not self.is_absent(name):
+            if (value := self.read(name, KEYS[ours].type, ours, KEYS[ours].info)) is not None:
+                self.write(name, ours, value)
+            return value
+        if default is not None and default != KEYS[ours].default:
+            self.write(name, ours, default)
+        return default
+
+    def config(self) -> dict[str, Any]:
+        """A primary config."""
+        order = {name: index for index, name in enumerate(KEYS)}
+        names = sorted(self.values, key=lambda name: order.get(name, len(order)))
+        plain = {name: list(value) if isinstance(value := self.values[name], tuple) else value for name in names}
+        return {"defaults": [*({group: option} for group, option in self.groups.items()), "_self_"], **nest(plain)}

@@ -1,0 +1,51 @@
+"""Keys and rules as plain data, for `explain`, the reference pages and the JSON Schema."""
+
+import inspect
+from typing import Any
+
+from trainyard.config.schema import SECTIONS, Key
+from trainyard.config.values import describe
+from trainyard.resolver.gpus import GPUS
+from trainyard.resolver.hatch.policy import TUNING
+from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.rule import Rule
+
+BOUNDS = ("at_least", "above", "at_most", "below")
+# For keys whose type allows any text or mapping.
+CHOICES = {
+    "cluster.gpu": list(GPUS),
+    "check.waive": [rule.name for rule in RULES if rule.waivable],
+    "deepspeed": list(TUNING),
+}
+
+
+def bounds(key: Key) -> dict[str, float]:
+    return {name: bound for name in BOUNDS if (bound := getattr(key.info, name)) is not None}
+
+
+def key_entry(key: Key) -> dict[str, Any]:
+    limits = [f"{name.replace('_', ' ')} {bound:,}" for name, bound in bounds(key).items()]
+    return {
+        "key": key.name,
+        "description": key.info.doc,
+        "takes": ", ".join([describe(key.type), *limits]),
+        "choices": CHOICES.get(key.name, []),
+        "default": key.default,
+        "role": key.info.role.value,
+        "needs": key.info.needs and key.info.needs.text,
+        "rules": [rule.name for rule in RULES if key.name in rule.keys],
+    }
+
+
+def rule_entry(rule: Rule) -> dict[str, Any]:
+    return {
+        "rule": rule.name,
+        "description": " ".join(rule.reason.split()),
+        "severity": rule.severity.value,
+        "keys": list(rule.keys),
+        "waivable": rule.waivable,
+    }
+
+
+def section_summary(name: str) -> str:
+    return " ".join((inspect.getdoc(SECTIONS[name]) or "").split())

@@ -1,0 +1,27 @@
+"""How much memory there is, as far as that can be known here."""
+
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.gpus import GIB, target_gpu
+
+
+def device_room(draft: Draft) -> int | None:
+    """None on the CPU too, where the host's memory is the limit."""
+    draft.require("check.device_memory_gib")
+    if draft.device == "cpu":
+        return None
+    gpu = target_gpu(draft)
+    return int(GIB * (draft.config.check.device_memory_gib or (gpu.memory_gib if gpu else 0))) or None
+
+
+def host_room(draft: Draft) -> int | None:
+    draft.require("check.host_memory_gib")
+    if stated := draft.config.check.host_memory_gib:
+        return max(1, int(stated * GIB))
+    return draft.facts.machine.memory_bytes if draft.runs_here else None
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TiB", GIB << 10), ("GiB", GIB), ("MiB", 1 << 20)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size / 1024:.0f} KiB" if size else "0"

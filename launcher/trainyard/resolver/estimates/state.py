@@ -1,0 +1,42 @@
+"""Weights, gradients and optimizer state: the bytes that do not depend on the batch."""
+
+from dataclasses import dataclass
+
+from trainyard.resolver.estimates.workload import FP32, Share, Workload
+
+
+@dataclass(frozen=True)
+class State:
+    weights: int
+    gradients: int
+    optimizer: int  # masters, moments and, under offload, the staging copy of the weights
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+
+def state_bytes(work: Workload, share: Share) -> tuple[State, State]:
+    """On one rank's device, and on the host for it."""
+    sharding, shard = work.sharding, work.shard(share)
+    updated, with_gradient, resident = (shard if sharding.stage >= lowest else share.parameters for lowest in (1, 2, 3))
+    weights, gradients = resident * work.weight_bytes, with_gradient * work.gradient_bytes
+    # In fp32 the masters are the weights, unless stage 3 or offload keeps them apart.
+    has_masters = work.weight_bytes < FP32 or sharding.offload_optimizer or sharding.stage == 3
+    optimizer = updated * FP32 * (has_masters + work.moments)
+    if sharding.offload_optimizer != sharding.offload_param:
+        optimizer += updated * work.weight_bytes
+
+    host_weights = weights * sharding.offload_param
+    if not sharding.offload_optimizer:
+        return State(weights - host_weights, gradients, optimizer), State(host_weights, 0, 0)
+    if sharding.stage == 3:
+        return State(weights - host_weights, 0, 0), State(host_weights, gradients, optimizer)
+    separate_sum = work.gradient_bytes > work.weight_bytes  # main_grad adds up on the device
+    on_device = gradients if sharding.stage == 1 or separate_sum else 0
+    adds_on_host = sharding.stage == 2 and work.batch.accumulation > 1 and not separate_sum
+    return State(weights, on_device, 0), State(0, shard * (FP32 + adds_on_host * work.weight_bytes), optimizer)
+
+
+def checkpoint_bytes(parameters: int, moments: int) -> int:
+    return parameters * FP32 * (1 + moments)

@@ -1,0 +1,56 @@
+"""What one rank sends in a step, and to whom."""
+
+from dataclasses import dataclass
+
+from trainyard.resolver.estimates.workload import Share, Workload
+
+
+@dataclass(frozen=True)
+class Flow:
+    bytes: int  # sent by one rank, in ring collectives
+    calls: int
+    ranks: int  # in the group
+    stride: int  # between its members: tp varies fastest, then dp, then pp
+
+
+def _others(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+def flows(work: Workload, share: Share) -> dict[str, Flow]:
+    degrees, count = work.degrees, work.batch.accumulation
+    stream = work.tokens * work.shape.hidden
+    exchanges = count * share.layers * (6 if work.recompute else 4)  # two in each pass through a block
+    activations = exchanges * stream * work.activation_bytes
+    sends = count * (2 - share.is_first - share.is_last)
+    return {
+        "dp": _data_parallel(work, share),
+        "tp": Flow(int(activations * 2 * _others(degrees.tp)), exchanges, degrees.tp, 1),
+        "pp": Flow(sends * stream * work.weight_bytes, sends, min(degrees.pp, 2), degrees.tp * degrees.dp),
+        "ep": Flow(
+            int(activations * work.shape.experts_per_token * _others(degrees.ep)), exchanges, degrees.ep, degrees.tp
+        ),
+    }
+
+
+def _data_parallel(work: Workload, share: Share) -> Flow:
+    degrees, stage = work.degrees, work.sharding.stage
+    moved = share.dense * _others(degrees.dp) + share.experts * _others(degrees.dp // degrees.ep or 1)
+    reductions = work.batch.accumulation if stage >= 2 else 1
+    # Below stage 3 DeepSpeed all-reduces each bucket, which is twice a reduce-scatter.
+    gradients = reductions * work.gradient_bytes * (1 if stage == 3 else 2)
+    gathers = 2 * work.batch.accumulation if stage == 3 else min(stage, 1)
+    buckets = -(-share.parameters // work.zero["reduce_bucket_size"])
+    calls = reductions * buckets + gathers * (7 * share.layers if stage == 3 else 1)
+    return Flow(int(moved * (gradients + gathers * work.weight_bytes)), calls, degrees.dp, degrees.tp)
+
+
+def traffic_bytes(work: Workload) -> dict[str, int]:
+    """Of the rank that sends most."""
+    by_stage = ({name: flow.bytes for name, flow in flows(work, share).items()} for share in work.shares)
+    return max(by_stage, key=lambda sent: sum(sent.values()))
+
+
+def bubble(work: Workload) -> float:
+    """The share of a step in which a pipeline stage waits for the pipeline to fill or drain."""
+    return (work.degrees.pp - 1) / (work.batch.accumulation + work.degrees.pp - 1)

@@ -1,0 +1,137 @@
+"""What the estimates rest on, and the part of the model that one rank holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from trainyard.config.sections.layout import Sharding
+from trainyard.config.sections.numerics import Precision
+from trainyard.resolver.deepspeed_config import zero_settings
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.plan import BatchSizes, Degrees
+from trainyard.resolver.shape import Shape
+
+FP32 = 4
+BYTES = {"fp32": FP32, "bf16": 2, "fp16": 2}
+# An estimate is skipped if one of these is invalid, as it would be for another run than the user's.
+_INPUTS = (
+    "sharding.stage", "sharding.offload_optimizer", "sharding.offload_param", "precision.dtype", "precision.level",
+    "precision.main_grad", "optimizer.kind", "data.seq_len", "train.recompute",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Share:
+    """Parameters of one pipeline stage, on the tensor-parallel rank that gets the remainders."""
+
+    stage: int
+    layers: int
+    is_first: bool
+    is_last: bool
+    dense: int
+    experts: int  # those that ep shares out
+    block: int
+    head: int  # 0 before the last stage
+    largest: int  # single tensor
+
+    @property
+    def parameters(self) -> int:
+        return self.dense + self.experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    shape: Shape
+    degrees: Degrees
+    stage_layers: list[int]
+    procs_per_node: int
+    on_gpu: bool
+    batch: BatchSizes
+    seq_len: int
+    packs_documents: bool  # rows hold several, so attention takes a mask
+    dropout: bool
+    recompute: bool
+    precision: Precision
+    sharding: Sharding
+    moments: int  # fp32 values that the optimizer keeps for each weight
+    zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Workload":
+        draft.require(*_INPUTS)
+        config = draft.config
+        return cls(
+            shape=draft.shape,
+            degrees=draft.parallel,
+            stage_layers=draft.stage_layers,
+            procs_per_node=draft.procs_per_node,
+            on_gpu=draft.device == "cuda",
+            batch=draft.batch,
+            seq_len=config.data.seq_len,
+            packs_documents=config.data.kind != "sample",
+            dropout=bool(config.model.dropout),
+            recompute=config.train.recompute,
+            precision=config.precision,
+            sharding=config.sharding,
+            moments=moment_count(draft),
+            zero=zero_settings(draft),
+        )
+
+    @property
+    def tokens(self) -> int:
+        """In one micro-batch."""
+        return self.batch.micro_size * self.seq_len
+
+    @property
+    def weight_bytes(self) -> int:
+        return BYTES[self.precision.weights]
+
+    @property
+    def gradient_bytes(self) -> int:
+        return BYTES[self.precision.gradients]
+
+    @property
+    def activation_bytes(self) -> int:
+        return BYTES[self.precision.dtype]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.shape.family == "decoder"
+
+    def split(self, width: int) -> int:
+        return -(-width // self.degrees.tp)
+
+    @property
+    def vocab_rows(self) -> int:
+        """AutoTP leaves a Hugging Face model's embeddings whole."""
+        return self.split(self.shape.vocab) if self.is_built_in else self.shape.vocab
+
+    def shard(self, share: Share) -> int:
+        """What ZeRO leaves to each rank. An expert has only dp / ep copies to be spread over."""
+        return -(-(share.dense + share.experts * self.degrees.ep) // self.degrees.dp)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        """Of the stages that can be the fullest or the slowest: the last, and the first of each depth."""
+        last = len(self.stage_layers) - 1
+        stages = {0, last, *(self.stage_layers.index(count) for count in set(self.stage_layers))}
+        return [self._share(stage, stage == last) for stage in sorted(stages)]
+
+    def _share(self, stage: int, is_last: bool) -> Share:
+        shape, layers, is_first = self.shape, self.stage_layers[stage], stage == 0
+        local_experts = -(-shape.experts // self.degrees.ep)
+        matrix = shape.hidden * self.split(shape.ffn) * max(local_experts, 1)
+        mlp = shape.mlp_matrices * matrix
+        block = mlp + self.split(shape.attention_parameters) + shape.experts * shape.hidden + shape.block_vectors
+        embedding = self.vocab_rows * shape.hidden
+        embeddings = (is_first or is_last) if shape.tied else is_first + is_last
+        experts = layers * mlp if self.degrees.ep > 1 else 0
+        dense = layers * block - experts + embeddings * embedding + is_last * shape.outer_extra
+        largest = max(matrix, self.split(shape.heads * shape.head_dim) * shape.hidden, embedding * bool(embeddings))
+        return Share(stage, layers, is_first, is_last, dense, experts, block, embedding * is_last, largest)
+
+
+def moment_count(draft: Draft) -> int:
+    """A plugin's optimizer is taken to keep two, as Adam does."""
+    optimizer = draft.config.optimizer
+    return {"lion": 1, "sgd": 1}.get(optimizer.kind, 2)

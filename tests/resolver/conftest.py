@@ -1,0 +1,43 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from trainyard.cli import main
+from trainyard.resolver import facts
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Describes another machine than the one that runs the tests: machine(memory_bytes=...)."""
+
+    def describe(**changes):
+        described = replace(facts.machine.gather_machine(), **{"gpus": (), "memory_bytes": 64 << 30} | changes)
+        monkeypatch.setattr(facts, "gather_machine", lambda: described)
+
+    describe()
+    return describe
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its exit code, output and errors."""
+
+    def run(*words):
+        return main(list(map(str, words))), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    def write(weights=False, **config) -> Path:
+        folder = tmp_path / "model"
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        if weights:
+            (folder / "model.safetensors").touch()
+        return folder
+
+    return write

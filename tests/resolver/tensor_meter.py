@@ -1,0 +1,83 @@
+"""Measures the bytes that a rank's tensors really hold."""
+
+import gc
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainyard_plugins.trainer import Trainer
+
+
+def storage_bytes(tensors) -> int:
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor is not None)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def living_tensors():
+    gc.collect()
+    return [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor) and not found.is_meta]
+
+
+class PeakMeter(TorchDispatchMode):
+    """Follows every storage from the op that makes it until it is freed."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.sizes, self.peak = {}, 0
+        self.follow(existing)
+
+    def follow(self, values):
+        for tensor in values:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.sizes:
+                    weakref.finalize(storage, self.sizes.pop, id(storage))
+                self.sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, sum(self.sizes.copy().values()))
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.follow(tree_leaves(result))
+        return result
+
+
+def _gradients(trainer):
+    """Wherever DeepSpeed or we keep them."""
+    engine = trainer.engine
+    held = [p.grad for p in engine.placements] + [getattr(p, "grad_accum", None) for p in engine.placements]
+    accumulated = getattr(engine.deepspeed.optimizer, "accumulated_grads_in_cpu", [])
+    return [*held, *accumulated, *getattr(engine.adapter, "host_gradients", [])]
+
+
+def measure(plan) -> dict[str, int]:
+    """Of the second step, when every lasting buffer exists."""
+    earlier = [tensor.untyped_storage() for tensor in living_tensors()]  # left by other tests
+    foreign = set(map(id, earlier))
+    trainer = Trainer(plan)
+    engine, seen = trainer.engine, {}
+    trainer.step()
+
+    def watch(owner, name, tensors):
+        function = getattr(owner, name)
+
+        def noting(*args, **kwargs):
+            seen["gradients"] = storage_bytes(tensors())
+            return function(*args, **kwargs)
+
+        setattr(owner, name, noting)
+
+    if plan.config.sharding.stage == 1:  # whole gradients are held until they are reduced
+        watch(engine.deepspeed.optimizer, "reduce_gradients", lambda: _gradients(trainer))
+    else:
+        watch(engine.step, "run", lambda: [*_gradients(trainer), *engine.adapter.gradients()])
+    with PeakMeter(tensor for tensor in living_tensors() if id(tensor.untyped_storage()) not in foreign) as meter:
+        trainer.step()
+
+    slabs = engine.adapter.slabs
+    weights = [slab.weights for slab in slabs]
+    state = [tensor for slab in slabs for tensor in (slab.master, slab.staging, *slab.state.values())]
+    seen |= {"weights": storage_bytes(weights), "optimizer": storage_bytes(weights + state) - storage_bytes(weights)}
+    trainer.close()
+    return seen | {"peak": meter.peak, "pipeline_stage": trainer.mesh.pipe.rank}
