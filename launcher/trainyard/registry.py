@@ -1,6 +1,8 @@
 """Plugins by entry point or import path. Each is imported only when it is chosen."""
 
+import inspect
 import pkgutil
+import traceback
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -30,3 +32,24 @@ def load_plugin(group: str, name: str, target: str | None = None) -> Any:
             f"The plugin {target or f'{name} ({path})'} could not be loaded: "
             f"{type(error).__name__}: {error}. Repair or reinstall its package."
         ) from error
+
+
+def call_plugin(group: str, name: str, target: str | None, /, **arguments: Any) -> Any:
+    """Makes an object of the user's. An error in their code is theirs to hear of, by name."""
+    plugin = load_plugin(group, name, target)
+    try:
+        return plugin(**arguments)
+    except Refused:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = "Check its args." if frame.filename == __file__ else f"See {frame.filename}:{frame.lineno}."
+        raise Refused(f"The plugin {target or name} failed with {type(error).__name__}: {error}. {where}") from error
+
+
+def takes(plugin: Any, *names: str) -> bool:
+    """Whether these are the plugin's first parameters."""
+    try:
+        return tuple(inspect.signature(plugin).parameters)[: len(names)] == names
+    except (TypeError, ValueError):
+        return False

@@ -5,6 +5,9 @@ from typing import Any, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainyard.config.sections import training
+from trainyard.registry import call_plugin
+
 IGNORED = -100  # the label of a token that does not count
 Batch = dict[str, Tensor]
 
@@ -18,15 +21,26 @@ class Task(Protocol):
     def loss_sum(self, output: Any, batch: Batch) -> Tensor: ...
 
 
-class CausalLanguageModelling:
-    """`labels[i]` is the token that follows `input_ids[i]`."""
+def load_task(asked: training.Task) -> Task:
+    return call_plugin("tasks", asked.kind, asked._target_, **asked.args)
+
+
+class Classification:
+    """Cross-entropy between the logits for `inputs` and the class numbers in `labels`."""
 
     def count(self, batch: Batch) -> int:
         return int((batch["labels"] != IGNORED).sum())
 
     def inputs(self, batch: Batch) -> Tensor:
-        return batch["input_ids"]
+        return batch["inputs"]
 
     def loss_sum(self, output: Any, batch: Batch) -> Tensor:
-        logits = getattr(output, "logits", output).flatten(0, 1).float()
+        logits = getattr(output, "logits", output).flatten(0, -2).float()
         return F.cross_entropy(logits, batch["labels"].flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+class CausalLanguageModelling(Classification):
+    """`labels[i]` is the token that follows `input_ids[i]`."""
+
+    def inputs(self, batch: Batch) -> Tensor:
+        return batch["input_ids"]

@@ -3,26 +3,25 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainyard.errors import Refused
 from trainyard.registry import load_plugin
 from trainyard.resolver.plan import Plan
-from trainyard.runs.checkpoints import find_checkpoint
-from trainyard_plugins.boxes import Box, TensorSource
-from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, CheckpointSource, Damaged
-from trainyard_plugins.checkpoints.resume import open_verified
+from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, CheckpointSource
+from trainyard_plugins.checkpoints.sources import LayeredWeights
+from trainyard_plugins.checkpoints.start import starting_checkpoints
 from trainyard_plugins.checkpoints.writer import Snapshot, take_snapshot
-from trainyard_plugins.data.order import micro_batches
-from trainyard_plugins.engines.holdings import WEIGHT, fill
+from trainyard_plugins.data.order import evaluation_rounds, micro_batches
+from trainyard_plugins.data.own import load_samples
+from trainyard_plugins.engines.holdings import fill
 from trainyard_plugins.engines.scaler import ScalerState
+from trainyard_plugins.engines.torch_optimizer import PREFIX
 from trainyard_plugins.mesh import build_mesh
-from trainyard_plugins.models.blueprint import Blueprint
+from trainyard_plugins.models.own import build_blueprint
 from trainyard_plugins.seeds import derive_seed
-from trainyard_plugins.tasks import Batch
+from trainyard_plugins.tasks import Batch, load_task
 
 
 class Trainer:
@@ -30,39 +29,19 @@ class Trainer:
 
     def __init__(self, plan: Plan, resume: Checkpoint | None = None, notify: Callable[[str], None] = print) -> None:
         self.plan, self.mesh, config = plan, build_mesh(plan.parallel, plan.device), plan.config
-        self.task = load_plugin("tasks", "causal_lm")()
-        self.samples = load_plugin("datasets", config.data.kind)(plan)
-        blueprint: Blueprint = load_plugin("models", config.model.kind)(plan, self.mesh)
-        self.buffers = blueprint.buffers
-        start = resume or self._initial_checkpoint()
-        weights = self._weights(start, blueprint) if start else blueprint.source
+        self.task, self.samples = load_task(config.task), load_samples(plan)
+        blueprint = build_blueprint(plan, self.mesh)
+        checkpoints = starting_checkpoints(plan, blueprint, resume, self.mesh.host)
+        weights = LayeredWeights(checkpoints, blueprint.source)
         self.engine = load_plugin("engines", "deepspeed")(plan, self.mesh, blueprint, weights, notify)
+        self.buffers = blueprint.buffers
         self.steps_done = 0
         self.stop_agreed = False
-        for name, buffer in self.buffers.items():
-            if start and name in start.shapes:
-                buffer.copy_(start.read(BUFFER, name, Box.whole(buffer.shape)))
+        for checkpoint in reversed(checkpoints):
+            for name in self.buffers.keys() & checkpoint.shapes.keys():
+                self.buffers[name].copy_(checkpoint.read_whole(BUFFER, name))
         if resume:
             self._restore(resume)
-
-    def _initial_checkpoint(self) -> Checkpoint | None:
-        if not (source := self.plan.config.train.init_from):
-            return None
-        path = find_checkpoint(Path(source).expanduser())
-        try:
-            return open_verified(path, self.mesh.host)
-        except Damaged as error:
-            raise Refused(f"{path} is damaged: {error}. Name an earlier checkpoint in train.init_from.") from error
-
-    @staticmethod
-    def _weights(checkpoint: Checkpoint, blueprint: Blueprint) -> TensorSource:
-        for part in blueprint.placements.values():
-            if (saved := checkpoint.shapes.get(part.name)) != part.full_shape:
-                raise Refused(
-                    f"{checkpoint.path} is of another model: {part.name} is {list(part.full_shape)} here, and "
-                    f"{list(saved) if saved else 'absent'} there. Use that run's model keys."
-                )
-        return CheckpointSource(checkpoint, WEIGHT)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         step, progress = self.engine.step, checkpoint.progress
@@ -70,13 +49,31 @@ class Trainer:
             fill(self.engine.holdings, kind, CheckpointSource(checkpoint, kind))
         self.steps_done, step.updates = progress["step"], progress["updates"]
         step.scaler.state = ScalerState(**progress["scaler"])
+        if step.torch_optimizer and step.updates:
+            names = (name for name in checkpoint.shapes if name.startswith(PREFIX))
+            step.torch_optimizer.restore({name: checkpoint.read_whole(BUFFER, name) for name in names})
 
     def snapshot(self, copy: bool = False) -> Snapshot:
         """The step number is the data position and the random state too: both are derived from it."""
         step, mesh = self.engine.step, self.mesh
         progress = {"step": self.steps_done, "updates": step.updates, "scaler": asdict(step.scaler.state)}
-        buffers = self.buffers if mesh.data.rank == mesh.tensor.rank == 0 else {}
-        return take_snapshot(progress, self.engine.holdings, buffers, copy)
+        whole = self.buffers | (step.torch_optimizer.whole_state() if step.torch_optimizer else {})
+        return take_snapshot(
+            progress, self.engine.holdings, whole if mesh.data.rank == mesh.tensor.rank == 0 else {}, copy
+        )
+
+    def evaluate(self) -> float:
+        """The mean loss over all of the held-out data."""
+        samples, mesh = self.samples.held_out, self.mesh
+        assert samples is not None
+        loss = count = 0.0
+        for rows, counts in evaluation_rounds(len(samples), self.plan.batch.micro_size, mesh.data.size, mesh.data.rank):
+            batches = [samples.batch(indices) for indices in rows]
+            part = self.engine.evaluate(batches)
+            if counts and mesh.is_last_stage and mesh.tensor.rank == 0:
+                loss, count = loss + part, count + sum(map(self.task.count, batches))
+        loss, count = mesh.world.sum_(torch.tensor([loss, count], dtype=torch.float64, device=mesh.device)).tolist()
+        return loss / max(count, 1)
 
     def next_batches(self) -> tuple[list[Batch], int]:
         """This rank's micro-batches, and the count of the whole global batch."""

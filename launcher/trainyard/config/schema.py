@@ -15,7 +15,7 @@ from trainyard.config.sections.numerics import Clipping, Precision
 from trainyard.config.sections.optimization import Optimizer, Schedule
 from trainyard.config.sections.sweep import Sweep
 from trainyard.config.sections.tracking import Tracker
-from trainyard.config.sections.training import Checkpoint, Run, Train
+from trainyard.config.sections.training import Checkpoint, Run, Task, Train
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Config:
     model: Model = field(default_factory=Model)
     lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)
+    task: Task = field(default_factory=Task)
     parallel: Parallel = field(default_factory=Parallel)
     sharding: Sharding = field(default_factory=Sharding)
     precision: Precision = field(default_factory=Precision)

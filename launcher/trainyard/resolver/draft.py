@@ -18,7 +18,9 @@ from trainyard.resolver.shape import BYTES_VOCAB, Shape, decoder_shape
 
 # A derived micro-batch holds at most this many elements of the residual stream.
 MICRO_BATCH_ELEMENTS = 1 << 21
-_LEARNING_KEYS = [name for name, key in KEYS.items() if key.info.role is LEARNING and name != "batch.default_size"]
+BYTES_PER_TOKEN = 4
+_FOLDED_IN = ("batch.default_size", "train.epochs")  # they only decide the global batch and the steps
+_LEARNING_KEYS = [name for name, key in KEYS.items() if key.info.role is LEARNING and name not in _FOLDED_IN]
 _SHAPE_KEYS = [name for name in KEYS if name.startswith("model.") and name != "model.dropout"]
 
 
@@ -110,8 +112,16 @@ class Draft:
 
     @cached_property
     def steps(self) -> int:
-        self.require("train.steps")
-        return self.config.train.steps
+        self.require("train.steps", "train.epochs")
+        train, prepared = self.config.train, self.facts.data.prepared
+        if train.epochs is None:
+            return train.steps
+        if prepared:
+            return max(1, math.ceil(train.epochs * prepared.samples / self.global_size))
+        # Until the data is prepared: a guess from its size, and one that no rule on steps will refuse.
+        tokens = self.facts.data.total_bytes / (1 if self.tokenizer == "bytes" else BYTES_PER_TOKEN)
+        guess = math.ceil(train.epochs * tokens / (self.global_size * self.config.data.seq_len))
+        return max(guess, self.config.schedule.warmup_steps or 1, train.profile_step or 1, self.facts.run.saved_step)
 
     @cached_property
     def warmup_steps(self) -> int:
@@ -184,16 +194,17 @@ class Draft:
     @cached_property
     def learning(self) -> dict[str, Any]:
         """The values that decide what is learned, in the form that a Plan stores."""
-        self.require(*_LEARNING_KEYS)
+        self.require(*_LEARNING_KEYS, *_FOLDED_IN)
         values = {name: self.config[name] for name in _LEARNING_KEYS if self.config.has_effect(name)}
         values |= {
+            "train.steps": self.steps,
             "batch.global_size": self.global_size,
             "schedule.warmup_steps": self.warmup_steps,
             "data.tokenizer": self.tokenizer,
         }
         if self.facts.model and self.facts.model.config.get("output_router_logits"):
             values["batch.micro_size"] = self.batch.micro_size  # its balancing loss is per micro-batch
-        secret = set(self.validated.references)
+        secret = self.validated.references.keys() - {"train.steps"}
         if "model.path" in secret:
             secret.add("data.tokenizer")
         for name in secret & values.keys():

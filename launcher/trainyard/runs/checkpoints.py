@@ -8,6 +8,7 @@ from pathlib import Path
 from trainyard.errors import Refused
 
 MANIFEST = "manifest.json"
+BEST = "best"  # a link to the checkpoint with the lowest held-out loss
 
 
 @dataclass(frozen=True, order=True)
@@ -35,8 +36,15 @@ def find_checkpoint(source: Path) -> Path:
     raise Refused(f"{source} holds no checkpoint. Name a run folder that has one, or one of its checkpoints.")
 
 
+def mark_best(checkpoint: Path) -> None:
+    (link := checkpoint.with_name(f".{BEST}")).unlink(missing_ok=True)
+    link.symlink_to(checkpoint.name)
+    link.replace(checkpoint.with_name(BEST))
+
+
 def prune(root: Path, keep: int) -> None:
-    for old in list_checkpoints(root)[:-keep]:
+    best = (root / BEST).resolve().name
+    for old in (saved for saved in list_checkpoints(root)[:-keep] if saved.path.name != best):
         # Renamed first: a kill halfway must not leave what looks like a checkpoint.
         old.path.rename(old.path.with_name(f".old-{old.path.name}"))
     remove_leftovers(root, ".old-*")

@@ -3,14 +3,21 @@
 from collections.abc import Callable
 
 from trainyard.runs.folder import RunFolder
+from trainyard_plugins.callbacks.evaluation import Evaluation
 from trainyard_plugins.callbacks.health import Health
 from trainyard_plugins.callbacks.metrics import MetricsFile
+from trainyard_plugins.callbacks.profiling import Profiling
 from trainyard_plugins.callbacks.saving import Saving
+from trainyard_plugins.callbacks.usage import Usage
 from trainyard_plugins.loop import Callback
 from trainyard_plugins.trainer import Trainer
 
 
 def run_callbacks(trainer: Trainer, folder: RunFolder, notify: Callable[[str], None]) -> list[Callback]:
     """In this order: a step's line is on disk before its checkpoint is, and before an error ends the run."""
-    reporting = [MetricsFile(folder, trainer.steps_done)] if trainer.mesh.world.rank == 0 else []
-    return [*reporting, Health(trainer, notify), Saving(trainer, folder)]
+    callbacks: list[Callback] = [Profiling(trainer, folder)]
+    if getattr(trainer.samples, "held_out", None):
+        callbacks.append(Evaluation(trainer))
+    if trainer.mesh.world.rank == 0:
+        callbacks += [Usage(trainer.plan, trainer.mesh.device), MetricsFile(folder, trainer.steps_done)]
+    return [*callbacks, Health(trainer, notify), Saving(trainer, folder)]

@@ -84,6 +84,9 @@ class Checkpoint:
             raise Refused(f"{self.path} does not hold all of {name}: it was saved from another model.")
         return result
 
+    def read_whole(self, kind: str, name: str) -> Tensor:
+        return self.read(kind, name, Box.whole(self.shapes[name]))
+
 
 @dataclass(frozen=True)
 class CheckpointSource:

@@ -1,6 +1,6 @@
 """Which samples each step sees. That depends on the seed alone; the layout only deals them out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -9,8 +9,13 @@ import numpy as np
 from trainyard.resolver.plan import BatchSizes
 from trainyard_plugins.tasks import Batch
 
+ROUND_PASSES = 64
+
 
 class Samples(Protocol):
+    @property
+    def held_out(self) -> "Samples | None": ...
+
     def __len__(self) -> int: ...
 
     def batch(self, indices: Sequence[int]) -> Batch: ...
@@ -31,3 +36,18 @@ def micro_batches(samples: Samples, seed: int, sizes: BatchSizes, steps_done: in
     first = steps_done * sizes.global_size + data_rank * sizes.accumulation * sizes.micro_size
     starts = range(first, first + sizes.accumulation * sizes.micro_size, sizes.micro_size)
     return [samples.batch(sample_indices(seed, len(samples), range(at, at + sizes.micro_size))) for at in starts]
+
+
+def evaluation_rounds(size: int, micro_size: int, ranks: int, rank: int) -> Iterator[tuple[list[range], bool]]:
+    """Each sample once: one rank's micro-batches for each round, and whether they count.
+
+    Collectives need all ranks to run equally many, so a rank with nothing left repeats a sample.
+    """
+    done = 0
+    for width in (micro_size, 1):
+        while passes := min((size - done) // (width * ranks), ROUND_PASSES):
+            first = done + rank * passes * width
+            yield [range(at, at + width) for at in range(first, first + passes * width, width)], True
+            done += passes * width * ranks
+    if done < size:
+        yield [range(min(done + rank, size - 1), min(done + rank + 1, size))], done + rank < size

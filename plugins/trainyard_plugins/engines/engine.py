@@ -108,5 +108,20 @@ class DeepSpeedEngine:
             self.deepspeed.set_gradient_accumulation_boundary(index == len(batches) - 1)
             self.deepspeed.backward(self.deepspeed(_NO_INPUT), scale_wrt_gas=False)
 
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        """This rank's share of the loss sum. All ranks bring equally many micro-batches, of one shape."""
+        self.objective.begin(batches, 1.0)
+        if self.mesh.pipe.size > 1:
+            self.deepspeed.reset_activation_shape()
+            inputs = itertools.repeat((_NO_INPUT, _NO_INPUT))
+            self.deepspeed.eval_batch(inputs, compute_loss=False, reduce_output=None, num_micro_batches=len(batches))
+            self.deepspeed.reset_activation_shape()
+        else:
+            self.deepspeed.eval()
+            for _ in batches:
+                self.deepspeed(_NO_INPUT)
+        return self.objective.loss_sum.item()
+
     def close(self) -> None:
         self.deepspeed.destroy()

@@ -42,10 +42,16 @@ class Objective(nn.Module):
         self.batches: Iterator[Batch] = iter(())
         self.loss_weight = 1.0
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=mesh.device)
-        if plan.config.train.recompute and not blueprint.blocks:
-            raise Refused("This model has no blocks that could be recomputed. Set train.recompute=false.")
-        for block in blueprint.blocks if plan.config.train.recompute else ():
-            block.forward = partial(self._recomputed, block.forward)  # type: ignore[method-assign]
+        train = plan.config.train
+        if (train.recompute or train.compile) and not blueprint.blocks:
+            raise Refused(
+                "This model has no blocks to recompute or compile. Turn train.recompute and train.compile off."
+            )
+        for block in blueprint.blocks:
+            if train.compile:
+                block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+            if train.recompute:
+                block.forward = partial(self._recomputed, block.forward)  # type: ignore[method-assign]
 
     def _recomputed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch replays the random state, and the op lists are ours to apply again. Stopping the replay

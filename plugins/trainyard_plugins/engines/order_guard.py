@@ -21,7 +21,7 @@ class OrderGuard:
     def __init__(self, network: nn.Module, data: Axis, watch_forward: bool) -> None:
         assert data.group is not None
         self.store, self.ranks, self.prefix = data.group.get_group_store(), data.size, f"order/{next(_guards)}"
-        self.passes = 0
+        self.network, self.passes = network, 0
         self.expected: list[str] = []
         self.seen: list[str] = []
         self.on_known_path = True
@@ -33,6 +33,8 @@ class OrderGuard:
                 module.register_forward_pre_hook(lambda *_, name=name: self.meet(f"layer {name}"), prepend=True)
 
     def meet(self, event: str) -> None:
+        if not self.network.training:  # evaluation reduces nothing, and ends no pass
+            return
         position = len(self.seen)
         self.seen.append(event)
         self.on_known_path &= self.expected[position : position + 1] == [event]

@@ -1,5 +1,6 @@
 """The one optimizer step, for every layout and precision: two passes over memory, and one collective."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable
@@ -8,12 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainyard.errors import Refused
 from trainyard.registry import load_plugin
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.engines.adapters import Adapter
 from trainyard_plugins.engines.holdings import Holding
 from trainyard_plugins.engines.scaler import LossScaler
+from trainyard_plugins.engines.torch_optimizer import TorchOptimizerKernel
 from trainyard_plugins.optimizers.kernels import make_kernel
+from trainyard_plugins.optimizers.rules import Rule
 from trainyard_plugins.optimizers.shards import Scaling, Shard
 from trainyard_plugins.schedules import learning_rate
 
@@ -40,11 +44,18 @@ class Step:
         self.max_value = clipping.max_value if clipping.kind == "value" else math.inf
         self.hyper = {name: getattr(optimizer, name) for name in ("weight_decay", "betas", "eps", "momentum")}
 
-        rule = load_plugin("optimizers", optimizer.kind)
-        self.state_names: tuple[str, ...] = rule.state_names
+        rule = load_plugin("optimizers", optimizer.kind, optimizer._target_)
+        self.torch_optimizer = None
+        if inspect.isclass(rule) and issubclass(rule, torch.optim.Optimizer):
+            is_sharded = plan.config.sharding.stage > 0 or plan.parallel.tp * plan.parallel.ep > 1
+            self.torch_optimizer = TorchOptimizerKernel(rule, optimizer, holdings, is_sharded)
+        elif not isinstance(rule, Rule):
+            raise Refused(f"{optimizer._target_ or optimizer.kind} must be a subclass of torch.optim.Optimizer.")
+        self.state_names: tuple[str, ...] = (self.torch_optimizer or rule).state_names
         for slab in adapter.slabs:
             slab.state = {name: torch.zeros_like(slab.master) for name in self.state_names}
-        self.kernel = make_kernel(rule, list(map(_shard, holdings)), fused=optimizer.fused, notify=notify)
+        shards = list(map(_shard, holdings))
+        self.kernel = self.torch_optimizer or make_kernel(rule, shards, fused=optimizer.fused, notify=notify)
         # The sum of squares, the sum of losses, and the number of ranks that want to stop.
         self.totals = torch.zeros(3, dtype=torch.float64, device=adapter.slabs[0].master.device)
 

@@ -1,18 +1,29 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, key
 
+OURS = Needs("optimizer._target_ unset", lambda c: not c.optimizer._target_)
+OWN = Needs(
+    "an optimizer of your own", lambda c: c.optimizer._target_ or c.optimizer.kind not in ("adamw", "lion", "sgd")
+)
+FUSABLE = Needs("optimizer=adamw, lion or sgd", lambda c: not OWN.holds(c))
+
 
 def _optimizer(*kinds: str) -> Needs:
-    return Needs(" or ".join(f"optimizer={kind}" for kind in kinds), lambda c: c.optimizer.kind in kinds)
+    return Needs(
+        " or ".join(f"optimizer={kind}" for kind in kinds),
+        lambda c: c.optimizer.kind in kinds and not c.optimizer._target_,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The update rule."""
 
-    kind: str = key("adamw", "The optimizer plugin: adamw, lion, sgd, or an installed one.", LEARNING)
+    kind: str = key("adamw", "The optimizer plugin: adamw, lion, sgd, or an installed one.", LEARNING, OURS)
+    _target_: str | None = key(None, "The import path of a torch.optim.Optimizer class.", LEARNING)
+    args: dict[str, Any] = key({}, "Its keyword arguments, besides lr and weight_decay.", LEARNING, OWN)
     lr: float = key(3e-4, "The peak learning rate.", LEARNING, above=0)
     weight_decay: float = key(0.01, "Decay of matrices. Biases and norm gains have none.", LEARNING, at_least=0)
     betas: tuple[float, float] = key(
@@ -25,7 +36,7 @@ class Optimizer:
     )
     eps: float = key(1e-8, "Added to the denominator.", LEARNING, _optimizer("adamw"), above=0)
     momentum: float = key(0.0, "Decay rate of the velocity.", LEARNING, _optimizer("sgd"), at_least=0, below=1)
-    fused: bool = key(True, "false runs the same step in plain torch ops.", OPERATIONAL)
+    fused: bool = key(True, "false runs the same step in plain torch ops.", OPERATIONAL, FUSABLE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,49 @@
 from dataclasses import dataclass
+from typing import Any
 
-from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, key
+from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, Needs, key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What turns a model's output into a loss."""
+
+    kind: str = key(
+        "causal_lm",
+        "causal_lm, classification, or an installed task.",
+        LEARNING,
+        Needs("task._target_ unset", lambda c: not c.task._target_),
+    )
+    _target_: str | None = key(None, "The import path of your own task class.", LEARNING)
+    args: dict[str, Any] = key(
+        {},
+        "Keyword arguments of your own task.",
+        LEARNING,
+        Needs("a task of your own", lambda c: c.task._target_ or c.task.kind not in ("causal_lm", "classification")),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
     """The course of the run."""
 
-    steps: int = key(100, "Steps to run. A resume may raise it.", LEARNING, at_least=1)
+    steps: int = key(
+        100,
+        "Steps to run. A resume may raise it.",
+        LEARNING,
+        Needs("train.epochs unset", lambda c: c.train.epochs is None),
+        at_least=1,
+    )
+    epochs: float | None = key(
+        None, "Passes over the data, in place of train.steps. A resume may raise it.", LEARNING, above=0, at_most=1e6
+    )
     seed: int = key(0, "Decides initial weights, sample order and dropout.", LEARNING, at_least=0, below=2**32)
     recompute: bool = key(False, "Recompute each block's activations in backward, to save memory.", LAYOUT)
+    compile: bool = key(False, "Run each block through torch.compile.", OPERATIONAL)
+    eval_every: int = key(
+        0, "Steps between evaluations on held-out data, besides the one at the end.", OPERATIONAL, at_least=0
+    )
+    profile_step: int | None = key(None, "A step whose trace is written to RUN/profile.", OPERATIONAL, at_least=1)
     init_from: str | None = key(None, "A run folder or checkpoint whose weights start a new run.", LEARNING)
 
 
@@ -18,7 +52,7 @@ class Checkpoint:
     """A checkpoint is also written at the end of a run, and when it is asked to stop."""
 
     every: int = key(500, "Steps between checkpoints; 0 is none in between.", OPERATIONAL, at_least=0)
-    keep: int = key(2, "How many of the newest to keep.", OPERATIONAL, at_least=1)
+    keep: int = key(2, "How many of the newest to keep, besides the best.", OPERATIONAL, at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

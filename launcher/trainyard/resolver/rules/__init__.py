@@ -13,8 +13,23 @@ from trainyard.resolver.rules import (
     model,
     precision,
     resume,
+    training,
 )
 from trainyard.resolver.rules.rule import Rule
 
-TOPICS = (keys, machine, cluster, model, layout, batch, precision, hardware, escape_hatch, data, resume, estimates)
+TOPICS = (
+    keys,
+    machine,
+    cluster,
+    model,
+    layout,
+    batch,
+    precision,
+    hardware,
+    escape_hatch,
+    data,
+    training,
+    resume,
+    estimates,
+)
 RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, Rule)]

@@ -43,8 +43,10 @@ def tp_model(draft: Draft) -> Iterator[Problem]:
     """Tensor parallelism needs to know how the model's layers split."""
     if draft.config.parallel.tp == 1 or draft.config.model.is_built_in:
         return
-    family = draft.facts.model.config.get("model_type") if draft.facts.model else draft.config.model.kind
-    if family and family not in (*AUTOTP_FAMILIES, "hf"):
+    family = draft.facts.model.config.get("model_type") if draft.facts.model else None
+    if draft.config.model._target_ or draft.config.model.kind != "hf":
+        family = draft.validated.shown("model._target_") or draft.config.model.kind
+    if family and family not in AUTOTP_FAMILIES:
         yield Problem(
             f"A {family} model cannot be split by tp. The built-in decoder can, and through AutoTP: "
             f"{', '.join(AUTOTP_FAMILIES)}. ZeRO stage 3 shards any model.",
@@ -75,7 +77,7 @@ def tp_within_widths(draft: Draft) -> Iterator[Problem]:
 @rule("pp-model", keys=("parallel.pp", "model.kind"))
 def pp_model(draft: Draft) -> Iterator[Problem]:
     """A pipeline needs the model as a list of layers, which a Hugging Face model does not give."""
-    if draft.config.parallel.pp > 1 and draft.config.model.kind == "hf":
+    if draft.config.parallel.pp > 1 and draft.config.model.kind == "hf" and not draft.config.model._target_:
         yield Problem(
             "model=hf cannot be cut into pipeline stages. ZeRO stage 3 shards any model.",
             [{"parallel.pp": 1}],

@@ -58,7 +58,7 @@ def delayed_division_waits(draft: Draft) -> Iterator[Problem]:
         and draft.wait_for_reduction
     ):
         yield Problem(
-            f"The step waits for the overlapped reduction before it divides by {draft.batch.accumulation} micro-batches."
+            f"The step waits for the overlapped reduction before it divides by {draft.batch.accumulation}."
         )
 
 

@@ -61,8 +61,11 @@ def resume_steps(draft: Draft) -> Iterator[Problem]:
     """A resume cannot go back. More steps stretch a decaying schedule, so the rate rises again."""
     saved, planned = draft.facts.run.saved_step, draft.facts.run.learning.get("train.steps")
     if draft.steps < saved:
-        yield Problem(f"This run is at step {saved} already, past {draft.steps}.", [{"train.steps": saved}])
-    elif saved and planned != draft.config.train.steps and draft.config.schedule.kind != "constant":
+        yield Problem(
+            f"This run is at step {saved} already, past {draft.steps}.",
+            [{"train.steps": saved}, {"train.steps": saved, "train.epochs": None}],
+        )
+    elif saved and planned != draft.steps and draft.config.schedule.kind != "constant":
         yield Problem(
             f"From step {saved} on, the learning rate follows the schedule of a run of {draft.steps} steps.",
             severity=NOTE,

@@ -78,9 +78,10 @@ class ReplicatedAdapter(Adapter):
             self.local_gradient(parameter)
         if self.mesh.data.size > 1:
             bucket.gradient.div_(self.mesh.data.size)
-        if bucket.axis.size > 1:
-            if work := dist.all_reduce(bucket.gradient, group=bucket.axis.group, async_op=self.overlap):
-                self.in_flight.append(work)
+        if bucket.axis.size > 1 and self.overlap:
+            self.in_flight.append(dist.all_reduce(bucket.gradient, group=bucket.axis.group, async_op=True))
+        else:
+            bucket.axis.sum_(bucket.gradient)
 
     def _after_backward(self, **_: Any) -> None:
         while self.engine.is_gradient_accumulation_boundary() and self.started < len(self.buckets):

@@ -1,0 +1,84 @@
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import sleep
+from typing import Any
+
+from trainyard.cli import check
+from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
+from trainyard.cli.render import print_report
+from trainyard.clusters.local import LocalCluster
+from trainyard.errors import Refused, RunFailed
+from trainyard.resolver.plan import Plan
+from trainyard.resolver.shrink import shrink
+from trainyard.runs.failures import real_failure
+from trainyard.runs.folder import RunFolder
+from trainyard.runs.launch import check_and_prepare, write_plan
+from trainyard.storage import read_json
+
+JOB = "trainyard_plugins.verification.verdict:job"
+
+configure = add_config_options
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.cfg:
+        return check.run(arguments)
+    stream = sys.stderr if arguments.json else sys.stdout
+    report = make_checker(arguments).check([*arguments.overrides, "run.dir=null"])
+    if not report.ok or report.draft is None:
+        check.show(make_checker(arguments).check(arguments.overrides), arguments)
+        return 2
+    with TemporaryDirectory(prefix="trainyard-verify-") as scratch:
+        overrides, remarks = shrink(report.draft, Path(scratch))
+        report = check_and_prepare(make_checker(arguments, launching=True), [*arguments.overrides, *overrides])
+        report.findings = report.errors  # the rest would be about our own overrides
+        if report.plan is None:
+            check.show(report, arguments)
+            return 2
+        print_report(report, command_words(arguments), stream)
+        print("", *remarks, sep="\n", file=stream, flush=True)
+        verdict = _run_ranks(report.plan, RunFolder(Path(scratch, "run")))
+    if arguments.json:
+        print_json(_strict(verdict) | {"shrunk": remarks})
+    else:
+        print("\n".join(_lines(verdict)))
+    return 0 if verdict["ok"] else 1
+
+
+def _run_ranks(plan: Plan, folder: RunFolder) -> dict[str, Any]:
+    write_plan(plan, folder)
+    with LocalCluster(job=JOB).start(plan, folder) as job:
+        while (exit_code := job.poll()) is None:
+            sleep(0.05)
+    if exit_code == 0:
+        return read_json(folder.path / "verdict.json")
+    if failure := real_failure(folder):  # the folder, and with it the log that this names, is about to go
+        kind = Refused if failure.exit_code == Refused.exit_code else RunFailed
+        raise kind(failure.message.partition("\n  Its log:")[0])
+    raise RunFailed(f"The ranks did not start:\n{folder.agent_log(0).read_text(errors='replace')[-2000:]}")
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _strict(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return None if isinstance(value, float) and value - value != 0 else value
+
+
+def _lines(verdict: dict[str, Any]) -> Iterator[str]:
+    yield f"{'':4}{'step':>5}{'loss':>11}{'plain':>11}{'grad norm':>12}{'plain':>11}{'change':>12}{'plain':>11}  apart"
+    for part in verdict["passes"]:
+        yield f"{'FAIL' if part['faults'] else 'ok':5}{part['name']}"
+        for step in part["steps"]:
+            pairs = " ".join(
+                f"{step[name]['ours']:11.6g}{step[name]['plain']:11.6g}" for name in ("loss", "norm", "change")
+            )
+            yield f"{step['step']:9}{pairs}  {step['distance']:.0e}"
+        yield from (f"     {fault}" for fault in part["faults"])
+    limits = ", ".join(f"{name} {limit:g}" for name, limit in verdict["tolerance"].items())
+    answer = "Yes: this trains" if verdict["ok"] else "No: this does not train"
+    yield f"\n{answer} the same model as one plain fp32 process. Allowed: {limits}."

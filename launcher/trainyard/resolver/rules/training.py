@@ -1,0 +1,105 @@
+"""The task, the optimizer and the course of the run."""
+
+from collections.abc import Iterator
+
+from trainyard.config.schema import KEYS
+from trainyard.errors import did_you_mean
+from trainyard.registry import registered
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import NOTE, WARNING, Problem
+from trainyard.resolver.rules.rule import rule
+
+# Of torch's own. A worker probes any other optimizer before step 1.
+NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon")
+CANNOT_STEP = {"LBFGS": "evaluates the loss itself", "SparseAdam": "takes sparse gradients only"}
+SET_BY_OUR_KEYS = ("lr", "weight_decay", "params")
+
+
+@rule("own-code", severity=NOTE)
+def own_code(draft: Draft) -> Iterator[Problem]:
+    """The check imports nothing that a config names. The workers load it before step 1."""
+    for name in draft.validated.settings.values:
+        if name in KEYS and name.endswith("._target_") and draft.config[name]:
+            yield Problem(
+                f"Not checked: {draft.validated.shown(name)}, as the check runs no code of yours.", keys=(name,)
+            )
+
+
+@rule("task-fits-model", keys=("task.kind", "task._target_", "model.kind", "model._target_"))
+def task_fits_model(draft: Draft) -> Iterator[Problem]:
+    """The built-in and Hugging Face models compute the language-modelling loss themselves."""
+    task, model = draft.config.task, draft.config.model
+    if not task._target_ and task.kind != "causal_lm" and task.kind not in registered("tasks"):
+        names = sorted(registered("tasks"))
+        yield Problem(
+            f"No task {task.kind} is installed.{did_you_mean(task.kind, names)} Installed: {', '.join(names)}."
+        )
+    elif (task._target_ or task.kind != "causal_lm") and model.kind in ("decoder", "hf") and not model._target_:
+        yield Problem(
+            "This task needs a model of your own, in model._target_.",
+            [{"task.kind": "causal_lm", "task._target_": None}],
+        )
+
+
+@rule("own-optimizer", keys=("optimizer._target_", "optimizer.args", "sharding.stage"))
+def own_optimizer(draft: Draft) -> Iterator[Problem]:
+    """Under ZeRO, tp or ep a rank updates parts of parameters, which only an element-wise optimizer can."""
+    config = draft.config
+    if clash := [name for name in SET_BY_OUR_KEYS if name in config.optimizer.args]:
+        yield Problem(
+            f"optimizer.args.{clash[0]} would be overwritten. Use optimizer.lr and optimizer.weight_decay.",
+            [{f"~optimizer.args.{name}": None for name in clash}],
+            keys=("optimizer.args",),
+        )
+    module, _, name = (config.optimizer._target_ or "").replace(":", ".").rpartition(".")
+    if module != "torch.optim":
+        return
+    splits = {"sharding.stage": 0, "parallel.tp": 1, "parallel.ep": 1}
+    splits |= {"sharding.offload_optimizer": False, "sharding.offload_param": False}
+    whole = {key: value for key, value in splits.items() if config[key] != value}
+    if name in CANNOT_STEP:
+        yield Problem(f"{name} {CANNOT_STEP[name]}, and cannot run inside our step.", [{"optimizer._target_": None}])
+    elif name in NEED_WHOLE_PARAMETERS and whole:
+        yield Problem(f"{name} needs whole parameters, and this layout splits them.", [whole])
+
+
+@rule("compile-is-sound", keys=("train.compile", "sharding.stage"))
+def compile_is_sound(draft: Draft) -> Iterator[Problem]:
+    """torch.compile fixes the shapes of a block's weights, which stage 3 changes around every layer."""
+    if draft.config.train.compile and draft.config.sharding.stage == 3:
+        yield Problem("train.compile cannot run with ZeRO stage 3.", [{"train.compile": False}, {"sharding.stage": 2}])
+
+
+@rule("epochs", keys=("train.epochs",))
+def epochs(draft: Draft) -> Iterator[Problem]:
+    """The steps of a run by epochs follow from the number of sequences, which preparing the data gives."""
+    data = draft.config.data
+    if draft.config.train.epochs is None or draft.facts.data.prepared:
+        return
+    if data._target_ or data.kind not in ("sample", "text", "chat", "tokens"):
+        yield Problem(
+            "The length of your own dataset is not known before it starts. Use train.steps.", [{"train.epochs": None}]
+        )
+    else:
+        yield Problem("Not checked: the number of steps, which `trainyard data` will settle.", severity=NOTE)
+
+
+@rule("nothing-held-out", keys=("train.eval_every",), severity=WARNING)
+def nothing_held_out(draft: Draft) -> Iterator[Problem]:
+    """Evaluation needs data that is kept out of training."""
+    data = draft.config.data
+    if draft.config.train.eval_every and draft.facts.data.cache_folder and not (data.eval_path or data.eval_fraction):
+        yield Problem(
+            "train.eval_every has no effect here. It needs data.eval_path or data.eval_fraction.",
+            [{"~train.eval_every": None}],
+        )
+
+
+@rule("profile-step", keys=("train.profile_step", "train.steps"))
+def profile_step(draft: Draft) -> Iterator[Problem]:
+    """Only a step that is still to come can be traced."""
+    step, done = draft.config.train.profile_step, draft.facts.run.saved_step
+    if step and step > draft.steps:
+        yield Problem(f"The run ends at step {draft.steps}, before step {step}.", [{"train.profile_step": draft.steps}])
+    elif step and step <= done:
+        yield Problem(f"Step {step} has run already, and will not be traced again.", severity=WARNING)

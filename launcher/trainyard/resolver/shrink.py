@@ -1,0 +1,72 @@
+"""Overrides that let a config run on this machine beside a plain fp32 process, with its layout and precision."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainyard.config.overrides import format_changes
+from trainyard.config.schema import KEYS
+from trainyard.resolver.draft import Draft
+
+MOST_PARAMETERS = 150_000_000  # the reference and its snapshots take about 40 bytes for each
+MOST_WORK = 3e10  # parameters times the tokens of a step
+MOST_CPU_RANKS = 8
+HEAD_WIDTH = 8
+SEQUENCE = 64
+
+
+def shrink(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
+    """The overrides, and a sentence for each thing that they make smaller."""
+    changes: dict[str, Any] = {f"~{name}": None for name in KEYS if name.startswith("cluster.")}
+    changes |= {"cluster": "local", "cluster.kind": "local", "run.dir": None, "train.epochs": None}
+    changes |= {"train.steps": max(draft.steps, 50), "schedule.warmup_steps": 0}
+    remarks: list[str] = []
+    if draft.config.has_effect("model.dropout"):
+        changes["model.dropout"] = 0.0
+    dp = _fit_ranks(draft, changes, remarks)
+    shape, batch = draft.known_shape, draft.batch
+    micro, accumulation = batch.micro_size, batch.accumulation
+    if shape and shape.parameters > MOST_PARAMETERS:
+        _shrink_model(draft, scratch, changes, remarks)
+    if shape and shape.parameters * batch.global_size * draft.config.data.seq_len > MOST_WORK:
+        micro, accumulation = 1, min(accumulation, max(2, draft.parallel.pp))
+        changes["data.seq_len"] = seq_len = min(draft.config.data.seq_len, SEQUENCE)
+        remarks.append(f"The batch is shrunk to {accumulation * dp} sequence(s) of {seq_len} tokens.")
+    sizes = {"global_size": micro * accumulation * dp, "micro_size": micro, "accumulation": accumulation}
+    return format_changes(changes | {f"batch.{name}": size for name, size in sizes.items()}), remarks
+
+
+def _fit_ranks(draft: Draft, changes: dict[str, Any], remarks: list[str]) -> int:
+    degrees, gpus = draft.parallel, len(draft.facts.machine.gpus) if draft.device == "cuda" else 0
+    dp, copy = degrees.dp, degrees.tp * degrees.pp
+    if dp * copy > (gpus or MOST_CPU_RANKS):
+        dp = min(dp, max(2, degrees.ep))
+    if dp != degrees.dp:
+        remarks.append(f"dp is shrunk from {degrees.dp} to {dp}, to fit this machine.")
+    device = "cuda" if dp * copy <= gpus else "cpu"
+    if device != draft.device:
+        remarks.append(f"The {dp * copy} ranks run on the CPU: this machine has {gpus} GPU(s).")
+    changes |= {"parallel.dp": dp, "cluster.nodes": 1, "cluster.procs_per_node": dp * copy, "cluster.device": device}
+    return dp
+
+
+def _shrink_model(draft: Draft, scratch: Path, changes: dict[str, Any], remarks: list[str]) -> None:
+    shape = draft.shape
+    layers, hidden = min(shape.layers, max(2, draft.parallel.pp)), shape.heads * HEAD_WIDTH
+    changes["train.init_from"] = None
+    remarks.append(
+        f"The model is shrunk from {shape.parameters:,} parameters to {layers} layers of width {hidden}, "
+        "with random weights."
+    )
+    if draft.facts.model is None:
+        changes |= {"model.layers": layers, "model.hidden": hidden, "model.ffn": 2 * hidden, "model.vocab": None}
+        return
+    config = dict(draft.facts.model.config)
+    sizes = {"num_hidden_layers": layers, "n_layer": layers, "hidden_size": hidden, "n_embd": hidden}
+    sizes |= {"intermediate_size": 2 * hidden, "n_inner": 2 * hidden}
+    config |= {name: size for name, size in sizes.items() if name in config} | {"head_dim": HEAD_WIDTH}
+    if config.get("layer_types"):
+        config["layer_types"] = config["layer_types"][:layers]
+    (folder := scratch / "model").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    changes |= {"model.path": str(folder), "model.pretrained": False, "data.tokenizer": draft.tokenizer}

@@ -1,0 +1,93 @@
+"""Steps the real engine on all ranks, and the reference on rank 0."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainyard.resolver.plan import Plan
+from trainyard_plugins.data.order import sample_indices
+from trainyard_plugins.engines.holdings import WEIGHT
+from trainyard_plugins.tasks import Batch
+from trainyard_plugins.trainer import Trainer
+from trainyard_plugins.verification.reference import Reference, switch_off_dropout
+
+MOST_SKIPS = 40  # enough for a dynamic scale to fall from 2**32
+
+
+@dataclass(frozen=True)
+class Measure:
+    ours: float
+    plain: float
+
+    @property
+    def error(self) -> float:
+        if self.ours == self.plain:
+            return 0.0
+        return abs(self.ours / self.plain - 1) if self.plain and math.isfinite(self.ours) else math.inf
+
+
+@dataclass(frozen=True)
+class ComparedStep:
+    step: int
+    loss: Measure
+    norm: Measure
+    change: Measure  # the length of this step's change to the weights
+    distance: float  # between the two sets of weights, over the length of the reference's change
+
+
+def gather_weights(trainer: Trainer) -> dict[str, Tensor]:
+    """The fp32 masters of the whole model, on rank 0."""
+    chosen = (holding for holding in trainer.engine.holdings if holding.is_chosen_copy)
+    mine = [(held.placement, box, part.to("cpu", copy=True)) for held in chosen for box, part in held.boxes(WEIGHT)]
+    host = trainer.mesh.host
+    parts = [mine] * host.size
+    dist.gather_object(mine, parts if host.rank == 0 else None, dst=0, group=host.group)
+    weights: dict[str, Tensor] = {}
+    for placement, box, values in (entry for part in parts for entry in part) if host.rank == 0 else ():
+        if placement.name not in weights:
+            weights[placement.name] = torch.full(placement.full_shape, math.nan)  # a gap must not pass
+        weights[placement.name][box.slices()] = values
+    return weights
+
+
+def distance(these: Mapping[str, Tensor], those: Mapping[str, Tensor]) -> float:
+    squares: Iterable[float] = ((these[name].detach() - those[name]).double().square().sum().item() for name in those)
+    return math.sqrt(sum(squares))
+
+
+def global_batch(trainer: Trainer, steps_done: int) -> list[Batch]:
+    sizes, seed, samples = trainer.plan.batch, trainer.plan.config.train.seed, trainer.samples
+    positions = range(steps_done * sizes.global_size, (steps_done + 1) * sizes.global_size)
+    indices = sample_indices(seed, len(samples), positions)
+    return [samples.batch(indices[at : at + sizes.micro_size]) for at in range(0, len(indices), sizes.micro_size)]
+
+
+def compare(plan: Plan, steps: int, realign: bool = True) -> list[ComparedStep]:
+    """A collective; the result is rank 0's. It is short of `steps` if the run did little but skip.
+
+    With `realign` the reference starts each step from our weights, so that rounding does not compound.
+    """
+    trainer = Trainer(plan)
+    switch_off_dropout(trainer.engine.objective)
+    start = gather_weights(trainer)
+    reference = Reference(plan, start) if trainer.mesh.world.rank == 0 else None
+    compared = []
+    while trainer.engine.step.updates < steps and trainer.steps_done < steps + MOST_SKIPS:
+        record = trainer.step()
+        if record["skipped"]:
+            continue
+        weights = gather_weights(trainer)
+        if reference:
+            loss, norm = reference.step(global_batch(trainer, record["step"] - 1), record["lr"])
+            change = Measure(distance(weights, start), distance(reference.weights, start))
+            apart = distance(reference.weights, weights) / (change.plain or 1.0)
+            losses, norms = Measure(record["loss"], loss), Measure(record["grad_norm"], norm)
+            compared.append(ComparedStep(record["step"], losses, norms, change, apart))
+            if realign:
+                reference.set_weights(start := weights)
+    trainer.close()
+    return compared

@@ -1,0 +1,58 @@
+"""The built-in decoder again, written as directly as it can be, and with none of its code."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainyard.resolver.shape import Shape
+
+
+class PlainDecoder:
+    def __init__(self, weights: Mapping[str, Tensor], shape: Shape, frequencies: Tensor, aux_weight: float) -> None:
+        self.weights, self.shape, self.frequencies, self.aux_weight = weights, shape, frequencies, aux_weight
+
+    def loss_sum(self, batch: Mapping[str, Tensor]) -> Tensor:
+        labels, table = batch["labels"], self.weights["model.embed_tokens.weight"]
+        x, imbalance = table[batch["input_ids"]], torch.zeros(len(labels))
+        for index in range(self.shape.layers):
+            layer = f"model.layers.{index}"
+            x = x + self._attend(self._norm(x, f"{layer}.input_layernorm"), layer, batch["position_ids"])
+            change, uneven = self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+            x, imbalance = x + change, imbalance + uneven / self.shape.layers
+        logits = self._norm(x, "model.norm") @ self.weights.get("lm_head.weight", table).T
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return loss + self.aux_weight * (imbalance * (labels >= 0).sum(1)).sum()
+
+    def _norm(self, x: Tensor, name: str) -> Tensor:
+        return x / (x.square().mean(-1, keepdim=True) + self.shape.norm_eps).sqrt() * self.weights[f"{name}.weight"]
+
+    def _attend(self, x: Tensor, layer: str, positions: Tensor) -> Tensor:
+        heads, width = self.shape.heads, self.shape.head_dim
+        turns = torch.exp(1j * positions[:, :, None, None] * self.frequencies)
+
+        def project(name: str, rotary: bool) -> Tensor:
+            result = (x @ self.weights[f"{layer}.self_attn.{name}.weight"].T).unflatten(-1, (-1, width))
+            if rotary:
+                turned = torch.complex(*result.chunk(2, -1)) * turns
+                result = torch.cat([turned.real, turned.imag], -1)
+            return result.repeat_interleave(heads // result.shape[2], dim=2)
+
+        document = (positions == 0).cumsum(1)
+        visible = (document[:, :, None] == document[:, None, :]).tril()
+        scores = torch.einsum("bqhd,bkhd->bhqk", project("q_proj", True), project("k_proj", True)) / width**0.5
+        attention = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+        mixed = torch.einsum("bhqk,bkhd->bqhd", attention, project("v_proj", False))
+        return mixed.flatten(2) @ self.weights[f"{layer}.self_attn.o_proj.weight"].T
+
+    def _mlp(self, x: Tensor, name: str) -> tuple[Tensor, Tensor | float]:
+        gate, up, down = (self.weights[f"{name}.{part}_proj.weight"] for part in ("gate", "up", "down"))
+        if not self.shape.experts:
+            return (F.silu(x @ gate.T) * (x @ up.T)) @ down.T, 0.0
+        odds = (x @ self.weights[f"{name}.router.weight"].T).softmax(-1)
+        chosen = torch.zeros_like(odds).scatter(-1, odds.topk(self.shape.experts_per_token).indices, 1.0)
+        shares = odds * chosen / (odds * chosen).sum(-1, keepdim=True)
+        results = [(F.silu(x @ g.T) * (x @ u.T)) @ d.T for g, u, d in zip(gate, up, down, strict=True)]
+        load = chosen.mean(1) / self.shape.experts_per_token
+        return (torch.stack(results, -1) * shares[:, :, None]).sum(-1), (load * odds.mean(1)).sum(-1) * len(results)

@@ -1,0 +1,82 @@
+"""The passes of `trainyard verify`, and the limits that they are held to."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from trainyard.config.sections.numerics import Clipping
+from trainyard.config.sections.optimization import Optimizer, Schedule
+from trainyard.resolver.plan import Plan
+from trainyard.runs.folder import RunFolder
+from trainyard.storage import write_json
+from trainyard_plugins.checkpoints.writer import gather
+from trainyard_plugins.mesh import build_mesh
+from trainyard_plugins.verification.comparison import ComparedStep, compare
+from trainyard_plugins.verification.overflow import all_skip_together
+
+STEPS = 3
+SGD_STEP_LENGTH = 0.3  # far above the rounding of fp32 weights, and too short to wreck a model
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Largest relative errors. docs/precision.md says how they were found."""
+
+    loss: float
+    norm: float
+    change: float
+    distance: float
+
+
+TOLERANCES = {
+    "fp32": Tolerance(1e-4, 1e-4, 1e-4, 1e-4),
+    "fp16": Tolerance(1e-3, 5e-3, 5e-3, 3e-2),
+    "bf16": Tolerance(5e-3, 3e-2, 3e-2, 1e-1),
+}
+
+
+def faults(steps: list[ComparedStep], tolerance: Tolerance, is_sgd: bool) -> list[str]:
+    """An adaptive optimizer turns the rounding of a tiny gradient into a full step of either sign,
+    so only under SGD is the direction of the change judged, as well as its length."""
+    found = []
+    for step in steps:
+        errors = {"loss": step.loss.error, "norm": step.norm.error, "change": step.change.error}
+        for name, error in (errors | {"distance": step.distance} if is_sgd else errors).items():
+            if not error <= (limit := getattr(tolerance, name)):
+                found.append(f"step {step.step}: the {name} is off by {error:.2g}, and {limit:g} is allowed")
+    return found
+
+
+def with_sgd(plan: Plan, lr: float, clipping: Clipping) -> Plan:
+    optimizer = Optimizer(kind="sgd", lr=lr, weight_decay=0.0, fused=plan.config.optimizer.fused)
+    config = replace(plan.config, optimizer=optimizer, clipping=clipping, schedule=Schedule(kind="constant"))
+    return replace(plan, config=config, warmup_steps=0)
+
+
+def verify(plan: Plan, steps: int = STEPS) -> dict[str, Any]:
+    """A collective; the result is rank 0's."""
+    host, tolerance = build_mesh(plan.parallel, plan.device).host, TOLERANCES[plan.config.precision.dtype]
+    passes = []
+
+    def run(name: str, variant: Plan) -> list[ComparedStep]:
+        compared = compare(variant, steps)
+        optimizer = variant.config.optimizer
+        found = faults(compared, tolerance, optimizer.kind == "sgd" and not optimizer._target_)
+        found += ["nearly every step was skipped for overflow"] * (len(compared) < steps)
+        passes.append({"name": name, "steps": list(map(asdict, compared)), "faults": found})
+        return compared
+
+    first = run("as configured", plan)
+    # Adam and clipping each hide a gradient that is wrong by a constant factor.
+    norm = gather(first[0].norm.plain if first else 0.0, host)[0] or 1.0
+    run("SGD, not clipped", with_sgd(plan, SGD_STEP_LENGTH / norm, Clipping(kind="none")))
+    run("SGD, clipped", with_sgd(plan, 4 * SGD_STEP_LENGTH / norm, Clipping(max_norm=norm / 4)))
+    unshared = [] if all_skip_together(plan) else ["not every rank skipped the step and kept its state"]
+    passes.append({"name": "overflow on one rank", "steps": [], "faults": unshared})
+    return {"ok": not any(part["faults"] for part in passes), "tolerance": asdict(tolerance), "passes": passes}
+
+
+def job(plan: Plan, folder: RunFolder, _wants_to_stop: Callable[[], bool]) -> None:
+    verdict = verify(plan)
+    if build_mesh(plan.parallel, plan.device).world.rank == 0:
+        write_json(folder.path / "verdict.json", verdict)
