@@ -1,48 +1,117 @@
-"""Text to tokens. transformers is imported only for a tokenizer that needs it."""
+"""Text to tokens: bytes, or a Hugging Face tokenizer."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
 
 from trainyard.errors import Refused
 from trainyard.resolver.shape import BYTES_VOCAB
+from trainyard_plugins.data.rows import WORD
+
+Span = tuple[int, int]
+BYTES_END = "<|endoftext|>"  # how the last token of `bytes` is spelt
+PLAIN_CHAT_TEMPLATE = (
+    "{{ bos_token if bos_token != eos_token }}"
+    "{% for message in messages %}"
+    "{{ message.role + ':\\n' + message.content + (eos_token if message.role == 'assistant' else '') + '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
 
 
 class Tokenizer(Protocol):
+    name: str
     vocab: int
-    opening: list[int]  # what each document starts with
+    opening: list[int]  # what each text starts with
     closing: list[int]
+    chat_template: str | None
+    named_tokens: dict[str, str]  # eos_token and its kin, for templates
+    special_tokens: list[str]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    def encode_with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> list[tuple[np.ndarray, list[Span]]]:
+        """Each text's tokens, and for each span of characters the span of the tokens that touch it."""
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
 
 
 class ByteTokenizer:
     def __init__(self) -> None:
-        self.vocab, self.opening, self.closing = BYTES_VOCAB, list[int](), [BYTES_VOCAB - 1]
+        self.name, self.vocab = "bytes", BYTES_VOCAB
+        self.opening, self.closing = list[int](), [BYTES_VOCAB - 1]
+        self.chat_template: str | None = PLAIN_CHAT_TEMPLATE
+        self.named_tokens, self.special_tokens = {"eos_token": BYTES_END}, [BYTES_END]
+
+    @staticmethod
+    def _bytes(text: str) -> bytes:
+        return text.encode().replace(BYTES_END.encode(), b"\xff")  # UTF-8 never uses this byte
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        parts = [self._bytes(text) for text in texts]
+        tokens = np.frombuffer(b"".join(parts), np.uint8).astype(WORD)
+        tokens[tokens == 0xFF] = BYTES_VOCAB - 1
+        ends = np.cumsum([len(part) for part in parts]).tolist()
+        return [tokens[end - len(part) : end] for part, end in zip(parts, ends, strict=True)]
+
+    def encode_with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> list[tuple[np.ndarray, list[Span]]]:
+        return [
+            (tokens, [(len(self._bytes(text[:start])), len(self._bytes(text[:end]))) for start, end in inner])
+            for tokens, text, inner in zip(self.encode(texts), texts, spans, strict=True)
+        ]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        spelt = (bytes([t]) if t < 256 else (BYTES_END if t == 256 else f"<{t}>").encode() for t in tokens)
+        return b"".join(spelt).decode(errors="replace")
 
 
 class HuggingFaceTokenizer:
     def __init__(self, name: str) -> None:
-        from transformers import AutoTokenizer
-
-        from trainyard_plugins.models.pretrained import locate
+        from trainyard_plugins.data.tokenizer_files import load_directly, load_with_transformers
 
         try:
-            self.inner = inner = AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise Refused(f"The tokenizer {name} cannot be loaded: {cause} Name one in data.tokenizer.") from error
-        self.vocab = len(inner)
-        self.opening = [token for token in inner("a")["input_ids"][:1] if token == inner.bos_token_id]
-        self.closing = [] if inner.eos_token_id is None else [inner.eos_token_id]
+            self.backend, self.named_tokens, self.chat_template = load_directly(name) or load_with_transformers(name)
+        except ModuleNotFoundError as error:
+            raise Refused(f"The tokenizer {name} needs {error.name}. Run: pip install 'trainyard[hf]'") from error
+        except Exception as error:  # these libraries raise the plain Exception too
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise Refused(f"The tokenizer {name} cannot be loaded: {cause}. Name one in data.tokenizer.") from error
+        backend = self.backend
+        backend.no_truncation()
+        backend.no_padding()
+        begin, end = (backend.token_to_id(self.named_tokens.get(role, "")) for role in ("bos_token", "eos_token"))
+        self.name, self.vocab = name, backend.get_vocab_size()
+        self.opening: list[int] = [token for token in backend.encode("a").ids[:1] if token == begin]
+        self.closing: list[int] = [] if end is None else [end]
+        added = backend.get_added_tokens_decoder().values()
+        self.special_tokens = [*self.named_tokens.values(), *(token.content for token in added if token.special)]
+        backend.post_processor = None  # it would trim the spaces from offsets
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self.inner(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [np.array(tokens, np.uint32) for tokens in encoded["input_ids"]]
+        return [np.array(one.ids, WORD) for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> list[tuple[np.ndarray, list[Span]]]:
+        results = []
+        for one, inner in zip(self.backend.encode_batch(texts, add_special_tokens=False), spans, strict=True):
+            offsets = one.offsets
+            touching = [
+                (bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
+                for start, end in inner
+            ]
+            results.append((np.array(one.ids, WORD), touching))
+        return results
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(list(tokens), skip_special_tokens=False)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

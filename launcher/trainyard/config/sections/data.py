@@ -1,21 +1,82 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, key
+from trainyard.config.keys import LEARNING, OPERATIONAL, KeyInfo, Needs, key
 
-FROM_FILES = Needs("data from files, such as data=text", lambda c: c.data.kind != "sample")
+BUILT_IN_KINDS = ("sample", "text", "chat", "tokens")
+
+
+def _kinds(*kinds: str) -> Needs:
+    text = " or ".join(f"data={kind}" for kind in kinds)
+    return Needs(text, lambda c: c.data.is_built_in and c.data.kind in kinds)
+
+
+BUILT_IN = Needs("one of the built-in kinds of data", lambda c: c.data.is_built_in)
+FROM_FILES = _kinds("text", "chat", "tokens")
+MIXED = Needs("a list in data.path", lambda c: FROM_FILES.holds(c) and len(c.data.paths) > 1)
+OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
+Paths = str | tuple[str, ...] | None
+
+
+def _as_tuple(paths: Paths) -> tuple[str, ...]:
+    return (paths,) if isinstance(paths, str) else paths or ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
     """What the model learns from."""
 
-    kind: str = key("sample", "The data plugin: sample (embedded), text, or an installed one.", LEARNING)
-    # Operational, as a resume compares the tokens themselves: files may move.
-    path: str | None = key(None, "A text file, or a folder of them.", OPERATIONAL, FROM_FILES)
+    kind: str = key("sample", "The data plugin: sample (embedded), text, chat, tokens, or an installed one.", LEARNING)
+    # Keys that say where and how the data is stored are operational: a resume compares the tokens themselves.
+    path: Paths = key(None, "A file, a folder or a glob, or a list of them.", OPERATIONAL, FROM_FILES)
+    weights: tuple[float, ...] = key(
+        (), "Each entry of data.path's share of the samples. Unset: by size.", LEARNING, MIXED, above=0
+    )
+    column: str | None = key(
+        None, "The field that holds a record's text, messages or tokens. Unset: a usual name.", OPERATIONAL, FROM_FILES
+    )
+    encoding: str | None = key(
+        None, "Of files with no byte-order mark, such as cp1252. Unset: UTF-8 or UTF-16.", OPERATIONAL, FROM_FILES
+    )
+    token_dtype: Literal["uint16", "uint32"] | None = key(
+        None, "The type of the tokens in .bin files.", OPERATIONAL, _kinds("tokens")
+    )
     seq_len: int = key(64, "Tokens in a sequence.", LEARNING, at_least=1)
+    packing: bool = key(True, "Fill each sequence with several records; false pads each one.", LEARNING, FROM_FILES)
     tokenizer: str | None = key(
-        None, "bytes, or a Hugging Face name or folder. Unset: the model's own, else bytes.", LEARNING
+        None, "bytes, or a Hugging Face name or folder. Unset: the model's own, else bytes.", LEARNING, BUILT_IN
+    )
+    chat_template: str | None = key(
+        None, "plain, or a file with a Jinja chat template. Unset: the tokenizer's.", OPERATIONAL, _kinds("chat")
+    )
+    eval_path: Paths = key(None, "Held-out data, named as in data.path.", OPERATIONAL, FROM_FILES)
+    eval_fraction: float = key(
+        0.0, "The share of the sequences to hold out of training.", LEARNING, BUILT_IN, at_least=0, below=1
     )
     cache_dir: str | None = key(
-        None, "Where tokens are kept; every node must see it. Unset: ~/.cache/trainyard/data.", OPERATIONAL
+        None, "Where tokens are kept; every node must see it. Unset: ~/.cache/trainyard/data.", OPERATIONAL, BUILT_IN
     )
+    _target_: str | None = key(None, "The import path of your own dataset class, in place of data.kind.", LEARNING)
+    # Left out of the hash, as facts are remembered by their section.
+    args: dict[str, Any] = field(
+        default_factory=dict,
+        hash=False,
+        metadata={"key": KeyInfo("Keyword arguments for your own dataset class.", LEARNING, OWN_CLASS)},
+    )
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._target_ is None and self.kind in BUILT_IN_KINDS
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return _as_tuple(self.path)
+
+    @property
+    def eval_paths(self) -> tuple[str, ...]:
+        return _as_tuple(self.eval_path)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the built-in data will have a held-out part. Known before it is prepared."""
+        return self.is_built_in and bool(self.eval_fraction or (self.kind != "sample" and self.eval_paths))

@@ -1,59 +1,166 @@
-"""The data files."""
+"""The data files, and what became of them once they are prepared."""
 
+import io
 from collections.abc import Iterator
 
 from trainyard.resolver.draft import Draft
+from trainyard.resolver.facts.data import file_format
 from trainyard.resolver.facts.hub import TOKENIZER_FILES
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
+from trainyard.versions import installed
 
 
 @rule("data-path", keys=("data.kind", "data.path"))
 def data_path(draft: Draft) -> Iterator[Problem]:
     """The data must exist, be readable and hold something."""
     data, found = draft.config.data, draft.facts.data
-    if data.kind == "sample" and data.path:
+    if not data.is_built_in:
+        return
+    if data.kind == "sample" and data.paths:
         yield Problem(
             "data=sample is the embedded text, and would ignore data.path.",
             [{"data": "text"}, {"~data.path": None}],
         )
-    elif data.kind == "text" and data.path is None:
-        yield Problem(f"data={data.kind} needs data.path: a file, or a folder of them.")
+    elif data.kind != "sample" and not data.paths:
+        yield Problem(f"data={data.kind} needs data.path: a file, a folder or a glob.")
     elif found.problem:
         yield Problem(found.problem)
-    elif data.path and found.total_bytes == 0:
-        yield Problem(f"{draft.validated.shown('data.path')} is empty. Name a file or folder that holds text.")
+
+
+@rule("held-out-data", keys=("data.eval_path", "data.eval_fraction"))
+def held_out_data(draft: Draft) -> Iterator[Problem]:
+    """Held-out data comes from files of its own or from a share of the training data, and fills a sequence."""
+    data, found = draft.config.data, draft.facts.data
+    if found.held_out_problem:
+        yield Problem(found.held_out_problem, keys=("data.eval_path",))
+    elif found.held_out_files and data.eval_fraction:
+        yield Problem("data.eval_path and data.eval_fraction both name held-out data.", [{"data.eval_fraction": 0}])
+    elif data.holds_out and (prepared := found.prepared) and prepared.samples and not prepared.held_out_samples:
+        if data.eval_fraction:
+            yield Problem(
+                f"A share of {data.eval_fraction:g} of {prepared.samples} sequence(s) is less than one. "
+                "Raise data.eval_fraction, or add data.",
+                [{"data.eval_fraction": 0}],
+            )
+        else:
+            yield Problem(f"data.eval_path gives no sample. {_why_no_sample(draft, -1)}", [{"data.eval_path": None}])
+
+
+@rule("data-weights", keys=("data.path", "data.weights"))
+def data_weights(draft: Draft) -> Iterator[Problem]:
+    """A mixture has one weight for each entry of data.path."""
+    data = draft.config.data
+    if draft.facts.data.files and data.paths and data.weights and len(data.weights) != len(data.paths):
+        yield Problem(
+            f"There are {len(data.weights)} weight(s) for {len(data.paths)} path(s). Give one for each path.",
+            [{"data.weights": []}],
+        )
+
+
+@rule("data-format", keys=("data.kind", "data.path"))
+def data_format(draft: Draft) -> Iterator[Problem]:
+    """Each file must be of a format that this kind of data can be read from, with a library that is installed."""
+    data, found = draft.config.data, draft.facts.data
+    draft.require("data.encoding", "data.token_dtype")
+    example = {file_format(file): file for file in (*found.files, *found.held_out_files)}
+    if "parquet" in example and not installed("pyarrow"):
+        yield Problem(f"Reading {example['parquet']} needs pyarrow. Run: pip install 'trainyard[parquet]'")
+    if data.kind != "tokens" and (array := example.get("npy") or example.get("bin")):
+        yield Problem(f"{array} holds numbers, which only data=tokens reads.", [{"data": "tokens"}])
+    elif "bin" in example and not data.token_dtype:
+        yield Problem(f"{example['bin']} does not say how wide its tokens are. Set data.token_dtype=uint16 or uint32.")
+    if example and data.encoding:
+        try:
+            io.TextIOWrapper(io.BytesIO(), data.encoding)
+        except LookupError:
+            message = "data.encoding is not the name of a text encoding, such as utf-8, cp1252 or shift_jis."
+            yield Problem(message, [{"data.encoding": None}], ("data.encoding",))
+
+
+@rule("chat-template", keys=("data.chat_template",))
+def chat_template(draft: Draft) -> Iterator[Problem]:
+    """A chat template other than the tokenizer's is `plain`, or a file."""
+    if problem := draft.facts.data.template_problem:
+        yield Problem(f"{problem} data.chat_template is plain, or a file with a Jinja template.")
 
 
 @rule("tokenizer-path", keys=("data.tokenizer",))
 def tokenizer_path(draft: Draft) -> Iterator[Problem]:
     """A tokenizer is `bytes`, a folder with tokenizer files, or a name that the hub knows."""
-    found = draft.facts.tokenizer
-    if found and found.problem and draft.config.data.tokenizer:
+    data, found = draft.config.data, draft.facts.tokenizer
+    if not data.is_built_in or not found:
+        return
+    if found.problem and data.tokenizer:
         yield Problem(found.problem)
-    elif (
-        found
-        and found.folder
-        and found.files.isdisjoint(TOKENIZER_FILES)
-        and (draft.config.data.tokenizer or found.config)
-    ):
+    elif found.folder and found.files.isdisjoint(TOKENIZER_FILES) and (data.tokenizer or found.config):
         yield Problem(f"{found.folder} holds no tokenizer. Name one in data.tokenizer.", [{"data.tokenizer": "bytes"}])
+
+
+@rule("tokens-fit-vocab", keys=("data.path", "model.vocab"))
+def tokens_fit_vocab(draft: Draft) -> Iterator[Problem]:
+    """Each token of a pre-tokenised file needs a row in the model's embedding."""
+    if draft.config.data.kind != "tokens" or not draft.facts.data.counts:
+        return
+    largest = max(counts.largest_token for counts in draft.facts.data.counts)
+    if largest >= draft.shape.vocab:
+        yield Problem(
+            f"The data holds token {largest}, and the model's vocabulary has {draft.shape.vocab}. "
+            "Name the tokenizer that made it in data.tokenizer, or use a model with a larger vocabulary.",
+            [] if draft.config.model.path else [{"model.vocab": largest + 1}],
+        )
+
+
+def _why_no_sample(draft: Draft, source: int) -> str:
+    counts, seq_len = draft.facts.data.counts[source], draft.config.data.seq_len
+    if counts.dropped:
+        return f"No answer starts within {seq_len} tokens; the longest record has {counts.longest}. Raise data.seq_len."
+    if counts.records == counts.skipped:
+        return "It is empty, or none of its records has anything to learn from. Name other files."
+    if counts.left_over_tokens:
+        return f"It does not fill one sequence of {seq_len} tokens. Add text, or lower data.seq_len."
+    return "All of it is held out. Add data, or lower data.eval_fraction."
 
 
 @rule("enough-data", keys=("data.path", "data.seq_len", "batch.global_size"))
 def enough_data(draft: Draft) -> Iterator[Problem]:
-    """The data must fill one sequence. With less than one global batch, a step sees samples twice."""
-    found, seq_len = draft.facts.data, draft.config.data.seq_len
-    if found.total_bytes == 0:
+    """The data must give one sample. With less than one global batch, a step sees samples twice."""
+    data, found = draft.config.data, draft.facts.data
+    if found.prepared:
+        samples = found.prepared.samples
+    elif found.most_tokens and data.packing and not data.weights:
+        samples = (found.most_tokens - 1) // data.seq_len
+    else:
         return
-    # No tokenizer gives more tokens than bytes, plus one to end each file.
-    tokens = found.total_bytes + len(found.files)
-    samples = found.prepared.samples if found.prepared else (tokens - 1) // seq_len
-    if samples == 0:
-        yield Problem(f"The data does not fill one sequence of {seq_len} tokens. Add text, or lower data.seq_len.")
+    if samples == 0 and found.prepared:
+        yield Problem(f"The data gives no sample. {_why_no_sample(draft, 0)}")
+    elif samples == 0:
+        yield Problem(f"The data does not fill one sequence of {data.seq_len} tokens. Add text, or lower data.seq_len.")
     elif samples < draft.global_size:
         yield Problem(
             f"The data gives {'' if found.prepared else 'at most '}{samples} sequence(s), "
             f"less than one global batch of {draft.global_size}.",
             severity=WARNING,
+        )
+
+
+@rule("records-lost", keys=("data.path", "data.seq_len"), severity=WARNING)
+def records_lost(draft: Draft) -> Iterator[Problem]:
+    """A conversation longer than a sequence loses its end. A record with nothing to learn from is left out."""
+    found = draft.facts.data
+    if not found.prepared or not found.prepared.samples:
+        return
+    records, truncated, dropped, skipped = (
+        sum(getattr(counts, name) for counts in found.counts) for name in ("records", "truncated", "dropped", "skipped")
+    )
+    if truncated:
+        yield Problem(
+            f"{truncated:,} of {records:,} records are longer than a sequence and lose their end"
+            + (f"; {dropped:,} of them keep no answer and are left out" if dropped else "")
+            + f". data.seq_len={max(counts.longest for counts in found.counts) - 1} would hold the longest."
+        )
+    if skipped:
+        yield Problem(
+            f"{skipped:,} of {records:,} records are empty or have no answer to learn from, and are left out.",
+            keys=("data.path",),
         )

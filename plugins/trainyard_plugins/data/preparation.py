@@ -1,0 +1,114 @@
+"""Streams the user's files into the rows of a cache folder."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from trainyard.config.schema import Config
+from trainyard.errors import Refused
+from trainyard.resolver.facts.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, DataFacts, RecordCounts
+from trainyard.resolver.facts.hub import tokenizer_name
+from trainyard.storage import write_json
+from trainyard_plugins.data.documents import documents_of
+from trainyard_plugins.data.packing import pack
+from trainyard_plugins.data.progress import reading_progress
+from trainyard_plugins.data.readers import read_records
+from trainyard_plugins.data.rows import COUNTED, PADDING
+from trainyard_plugins.data.tokenizers import load_tokenizer
+
+# An epoch's shuffle takes eight bytes a sample on every rank.
+MOST_MIXED_SAMPLES = 1 << 28
+
+
+@dataclass
+class RowCounts:
+    rows: int = 0
+    tokens: int = 0  # inputs that are not padding
+    counted_tokens: int = 0
+
+
+class _RowFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.counts, self.digest = file, RowCounts(), hashlib.sha256()
+
+    def write(self, rows: np.ndarray) -> None:
+        content = rows.tobytes()
+        self.file.write(content)
+        self.digest.update(content)
+        self.counts.rows += len(rows)
+        self.counts.tokens += int(np.count_nonzero((rows[:, :-1] & PADDING) == 0))
+        self.counts.counted_tokens += int(np.count_nonzero(rows[:, 1:] & COUNTED))
+
+
+def write_rows(config: Config, facts: DataFacts, folder: Path) -> None:
+    data, tokenizer = config.data, load_tokenizer(tokenizer_name(config))
+    documents = documents_of(data, tokenizer)
+    counts, source_rows = list[RecordCounts](), list[int]()
+    with (
+        (folder / TRAIN_ROWS).open("wb") as train_file,
+        (folder / HELD_OUT_ROWS).open("wb") as held_out_file,
+        reading_progress([*facts.files, *facts.held_out_files]) as advance,
+    ):
+        train, held_out = _RowFile(train_file), _RowFile(held_out_file)
+
+        def rows_of(files: Sequence[Path], keep_tail: bool) -> Iterator[np.ndarray]:
+            counts.append(RecordCounts())
+            records = (record for file in files for record in read_records(file, data, advance))
+            packing = data.packing or data.kind == "sample"
+            return pack(documents(records, counts[-1]), data.seq_len, packing, keep_tail, counts[-1])
+
+        for files in facts.sources:
+            before = train.counts.rows
+            for rows in rows_of(files, keep_tail=False):
+                chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), data.eval_fraction)
+                train.write(rows[~chosen])
+                held_out.write(rows[chosen])
+            source_rows.append(train.counts.rows - before)
+        if facts.held_out_files:
+            for rows in rows_of(facts.held_out_files, keep_tail=True):
+                held_out.write(rows)
+
+    shares = list(zip(source_rows, _samples(source_rows, data.weights, facts.sources), strict=True))
+    if any(rows != samples for rows, samples in shares):
+        train.digest.update(repr(shares).encode())
+    summary = {
+        "data": {
+            "samples": sum(samples for _, samples in shares),
+            "held_out_samples": held_out.counts.rows,
+            "vocab": tokenizer.vocab,
+            "digest": train.digest.hexdigest(),
+        },
+        "sizes": {name: (folder / name).stat().st_size for name in (TRAIN_ROWS, HELD_OUT_ROWS)},
+        "shares": shares,
+        "counts": [asdict(source) for source in counts],
+        "train": asdict(train.counts),
+        "held_out": asdict(held_out.counts),
+    }
+    write_json(folder / SUMMARY, summary)
+
+
+def _held_out(first: int, count: int, fraction: float) -> np.ndarray:
+    """Evenly spaced rows, whatever the seed: runs that are compared must be judged on the same ones."""
+    return np.diff(np.floor(np.arange(first, first + count + 1) * fraction + 0.5)) > 0
+
+
+def _samples(rows: list[int], weights: Sequence[float], sources: Sequence[Sequence[Path]]) -> list[int]:
+    """No row is lost: the source with the most rows for its weight is seen once an epoch, and the others repeat."""
+    if len(rows) == 1:
+        return rows
+    if 0 in rows:
+        raise Refused(
+            f"{sources[rows.index(0)][0]} gives no sample, so it cannot have a share of the mixture. "
+            "`trainyard data` on it alone says why."
+        )
+    scale = max(count / weight for count, weight in zip(rows, weights, strict=True))
+    if scale * sum(weights) > max(MOST_MIXED_SAMPLES, 2 * sum(rows)):
+        raise Refused(
+            f"With these data.weights an epoch has {scale * sum(weights):.3g} samples, too many to shuffle. "
+            "Raise the smallest weight, or name fewer of that source's files."
+        )
+    return [round(scale * weight) for weight in weights]

@@ -1,0 +1,37 @@
+"""How far the reading has come: a bar on a terminal, and elsewhere a line now and then."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+LINE_SECONDS = 10.0
+Advance = Callable[[int], None]  # takes the bytes read since the last call
+
+
+@contextmanager
+def reading_progress(files: Sequence[Path]) -> Iterator[Advance]:
+    total = sum(file.stat().st_size for file in files)
+    if not sys.stderr.isatty():
+        yield _Lines(total).advance
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Preparing data", total=total)
+        yield lambda size: progress.advance(task, size)
+
+
+class _Lines:
+    def __init__(self, total: int) -> None:
+        self.total, self.done, self.shown_at = total, 0, time.monotonic()
+
+    def advance(self, size: int) -> None:
+        self.done += size
+        if time.monotonic() - self.shown_at >= LINE_SECONDS:
+            self.shown_at = time.monotonic()
+            share = self.done / self.total
+            print(f"Preparing data: {share:.0%} of {self.total / 1e6:,.0f} MB", file=sys.stderr, flush=True)

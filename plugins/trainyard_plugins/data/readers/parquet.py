@@ -1,0 +1,26 @@
+"""Parquet, a few rows at a time and only the columns that are used."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from trainyard.config.sections.data import Data
+from trainyard.errors import Refused
+from trainyard_plugins.data.records import Record, lacks_field, plain_name, useful_fields
+
+
+def read_parquet(file: Path, stream: BinaryIO, data: Data) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Buffered, or a row group of a gigabyte would be read whole.
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        names = table.schema_arrow.names
+        if not (columns := [name for name in names if plain_name(name) in useful_fields(data)]):
+            raise Refused(f"{file}: {lacks_field(names, data)}")
+        batches = table.iter_batches(256, columns=columns, use_threads=False)
+        for row, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
+            yield Record(fields, file, row, " row ")
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise Refused(f"{file} is damaged, or is not Parquet: {error} Copy or download it again.") from error
