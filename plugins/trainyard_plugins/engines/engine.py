@@ -43,6 +43,7 @@ class DeepSpeedEngine:
         allocate(blueprint, weights, plan, mesh)
         self.objective = Objective(blueprint, plan, mesh)
         self.deepspeed = self._initialize()
+        patches.never_divide_gradients(self.deepspeed)
         stage = plan.config.sharding.stage
         self.adapter: Adapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
         self.holdings = list_holdings(self.adapter, self.placements)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from trainyard.errors import Refused
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.engines.formats import OpFormats
-from trainyard_plugins.engines.regather import saving_no_weights
+from trainyard_plugins.engines.regather import replayed_first, saving_no_weights
 from trainyard_plugins.mesh import Mesh
 from trainyard_plugins.models.blueprint import Blueprint
 from trainyard_plugins.tasks import Batch
@@ -51,15 +51,15 @@ class Objective(nn.Module):
             if train.compile:
                 block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
             if train.recompute:
-                block.forward = partial(self._recomputed, block.forward)  # type: ignore[method-assign]
+                forward = replayed_first(block.forward) if plan.config.sharding.stage == 3 else block.forward
+                block.forward = partial(self._recomputed, forward)  # type: ignore[method-assign]
 
     def _recomputed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # torch replays the random state, and the op lists are ours to apply again. Stopping the replay
-        # early would skip the hooks with which stage 3 releases what it gathered.
+        # torch replays the random state, and the op lists are ours to apply again.
         def contexts() -> tuple[Any, Any]:
             return nullcontext(), self.formats.applied()
 
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts, early_stop=False)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 
     def begin(self, batches: Sequence[Batch], loss_weight: float) -> None:
         self.batches, self.loss_weight = iter(batches), loss_weight

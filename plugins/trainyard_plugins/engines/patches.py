@@ -108,3 +108,8 @@ def before_last_reduction(engine: Any, callback: Callable[[], None]) -> None:
         reduce(**options)
 
     engine.allreduce_gradients = call_then_reduce
+
+
+def never_divide_gradients(engine: Any) -> None:
+    """With no wrapper, a hook on the model's output divides by the accumulation count whatever backward is told."""
+    engine._backward_prologue_per_tensor = lambda gradient: gradient

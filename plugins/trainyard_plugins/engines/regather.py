@@ -5,10 +5,12 @@ after DeepSpeed has let go of it. Here a view is saved as a recipe, and made aga
 that DeepSpeed gathers for backward.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 
 class _View(NamedTuple):
@@ -34,3 +36,23 @@ def _unpack(saved: Any) -> Tensor:
 
 def saving_no_weights() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+class _NeedsReplay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        ctx.save_for_backward(output.new_empty(0))
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return gradient
+
+
+def replayed_first(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a recomputed block replay before any of its layers starts its backward.
+
+    Later, the replay would release the weight that stage 3 has just gathered for that backward.
+    """
+    return lambda *args, **kwargs: tree_map_only(Tensor, _NeedsReplay.apply, forward(*args, **kwargs))
