@@ -1,1 +1,2 @@
 # Metrics go to metrics.jsonl alone.
+kind: none

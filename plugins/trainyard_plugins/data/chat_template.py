@@ -107,7 +107,7 @@ class ChatTemplate:
             return None
         if len(between) != len(answers) or not text.startswith(opening):
             return None
-        spans, start = [], len(opening)
+        spans, start = list[Span](), len(opening)
         for answer, following in zip(answers, between, strict=True):
             if len(spans) == len(answers) - 1:
                 end = len(text) - len(following) if text.endswith(following) else -1
@@ -126,7 +126,8 @@ class ChatTemplate:
         spans = []
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
-                start = len(os.path.commonprefix([self._render(messages[:index], tools, prompt=True), text]))
+                prompt = self._render(messages[:index], tools, prompt=True)
+                start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 - these are not paths
                 end = text.find(stop[0].strip(), _past(message["content"], text, start)) if stop else -1
                 if end < 0 or start < _end_of_previous(messages[:index], text):
                     raise BadRecord(

@@ -91,7 +91,7 @@ def _message(turn: dict[str, Any], number: int) -> Message:
     calls = _decoded(turn.get("tool_calls"))
     if content is None and not calls:
         raise BadRecord(f"message {number} has no content. Add it, or remove the message.")
-    message = {"role": role, "content": _text(content, f"message {number}")}
+    message: Message = {"role": role, "content": _text(content, f"message {number}")}
     message |= {name: turn[name] for name in _PASSED_ON if isinstance(turn.get(name), str)}
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]

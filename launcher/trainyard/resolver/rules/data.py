@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts.data import file_format
 from trainyard.resolver.facts.hub import TOKENIZER_FILES
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
-from trainyard.versions import installed
+from trainyard.resolver.rules.tracking import tracker_installed as tracker_installed
 
 
 @rule("data-path", keys=("data.kind", "data.path"))
@@ -64,7 +65,7 @@ def data_format(draft: Draft) -> Iterator[Problem]:
     data, found = draft.config.data, draft.facts.data
     draft.require("data.encoding", "data.token_dtype")
     example = {file_format(file): file for file in (*found.files, *found.held_out_files)}
-    if "parquet" in example and not installed("pyarrow"):
+    if "parquet" in example and find_spec("pyarrow") is None:
         yield Problem(f"Reading {example['parquet']} needs pyarrow. Run: pip install 'trainyard[parquet]'")
     if data.kind != "tokens" and (array := example.get("npy") or example.get("bin")):
         yield Problem(f"{array} holds numbers, which only data=tokens reads.", [{"data": "tokens"}])

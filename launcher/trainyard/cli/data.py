@@ -1,0 +1,86 @@
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from trainyard.cli import check
+from trainyard.cli.options import add_config_options, make_checker, print_json
+from trainyard.cli.render import finding_lines, uses_colour
+from trainyard.errors import Refused
+from trainyard.resolver.plan import Plan
+from trainyard.runs.launch import check_and_prepare
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not steer the terminal
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_config_options(parser)
+    parser.add_argument("--samples", type=int, default=2, metavar="N", help="how many samples to show (default: 2)")
+    parser.add_argument("--held-out", action="store_true", help="show samples of the held-out data")
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.cfg:
+        return check.run(arguments)
+    if arguments.samples < 0:
+        raise Refused("--samples must be 0 or more.")
+    report = check_and_prepare(make_checker(arguments), arguments.overrides)
+    if (plan := report.plan) is None:
+        check.show(report, arguments)
+        return 2
+    if plan.data is None:
+        raise Refused("Only the built-in kinds of data can be shown. Your own dataset is loaded by the workers.")
+    if arguments.held_out and not plan.data.held_out_samples:
+        raise Refused("Nothing is held out. Set data.eval_path or data.eval_fraction.")
+
+    from trainyard_plugins.data.preview import preview
+
+    shown = preview(plan, arguments.samples, arguments.held_out)
+    if arguments.json:
+        print_json({"ok": True, "findings": [finding.to_json() for finding in report.findings], **shown})
+        return 0
+    colour = uses_colour(sys.stdout)
+    lines = [line for sample in shown["preview"] for line in _sample_lines(sample, colour)]
+    if lines:
+        lines[:0] = [f"The model learns to predict all but {_masked('masked tokens', colour)}.", ""]
+    lines += [line for finding in report.findings for line in finding_lines(finding, colour)]
+    lines += [f"{name:10} {text}" for name, text in _count_rows(shown, plan)]
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _masked(text: str, colour: bool) -> str:
+    return f"\033[2;33m{text}\033[0m" if colour else f"[[{text}]]"
+
+
+def _sample_lines(sample: dict[str, Any], colour: bool) -> Iterator[str]:
+    for number, runs in enumerate(sample["documents"], 1):
+        size, counted = sum(run["tokens"] for run in runs), sum(run["tokens"] * run["counted"] for run in runs)
+        yield f"--- sample {sample['row']}, document {number}: {size} tokens, {counted} counted"
+        texts = [(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], run["text"]), run["counted"]) for run in runs]
+        yield "".join(text if counted else _masked(text, colour) for text, counted in texts)
+    if sample["padding"]:
+        yield f"--- sample {sample['row']}, padding: {sample['padding']} tokens"
+    yield ""
+
+
+def _count_rows(shown: dict[str, Any], plan: Plan) -> Iterator[tuple[str, str]]:
+    sources, train, held_out = shown["sources"], shown["train"], shown["held_out"]
+
+    def total(name: str) -> int:
+        return sum(source[name] for source in sources)
+
+    yield "records", f"{total('records'):,} read, {total('skipped') + total('dropped'):,} with nothing to learn from"
+    yield "truncated", f"{total('truncated'):,} records, losing {total('cut_tokens'):,} tokens"
+    left_over = f"; {total('left_over_tokens'):,} left over at the end" if total("left_over_tokens") else ""
+    yield "tokens", f"{train['tokens']:,}, and {train['counted_tokens']:,} counted in the loss{left_over}"
+    yield "packing", f"{train['packing_efficiency']:.1%} of {train['rows']:,} sequences of {shown['seq_len']} tokens"
+    for number, source in enumerate(sources if len(sources) > 1 else (), 1):
+        share, repeats = source["samples"] / shown["samples"], source["samples"] / source["rows"]
+        yield f"source {number}", f"{share:.1%} of the samples: {source['rows']:,} sequences, each {repeats:.2f} times"
+    if held_out:
+        yield "held out", f"{held_out['rows']:,} sequences, {held_out['counted_tokens']:,} counted tokens"
+    yield "epoch", f"{shown['samples']:,} samples, {shown['samples'] / plan.batch.global_size:,.1f} steps"
+    yield "cache", plan.references.get("data.cache_dir") or shown["folder"]

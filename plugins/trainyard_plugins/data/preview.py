@@ -1,0 +1,57 @@
+"""Prepared data as plain values to show: its counts, and some samples as text."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainyard.resolver.facts.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS
+from trainyard.resolver.facts.hub import tokenizer_name
+from trainyard.resolver.plan import Plan
+from trainyard.storage import read_json
+from trainyard_plugins.data.rows import COUNTED, PADDING, STARTS, TOKEN, Rows
+from trainyard_plugins.data.tokenizers import Tokenizer, load_tokenizer
+
+
+def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
+    assert plan.data is not None
+    folder, seq_len = Path(plan.data.folder), plan.config.data.seq_len
+    summary = read_json(folder / SUMMARY)
+    rows = Rows(folder / (HELD_OUT_ROWS if held_out else TRAIN_ROWS), seq_len)
+    tokenizer = load_tokenizer(tokenizer_name(plan.config))
+    shown = min(samples, len(rows))
+    indices = [number * len(rows) // shown for number in range(shown)]
+    sources = [
+        {**counts, "rows": rows_, "samples": samples_}
+        for counts, (rows_, samples_) in zip(summary["counts"], summary["shares"], strict=False)
+    ]
+    splits = {
+        name: {**counts, "packing_efficiency": counts["tokens"] / (counts["rows"] * seq_len)}
+        for name in ("train", "held_out")
+        if (counts := summary[name])["rows"]
+    }
+    return {
+        "folder": str(folder),
+        "digest": plan.data.digest,
+        "seq_len": seq_len,
+        "samples": plan.data.samples,
+        "train": splits["train"],
+        "held_out": splits.get("held_out"),
+        "sources": sources,
+        "preview": [{"row": index, **_sample(rows.words[index], tokenizer)} for index in indices],
+    }
+
+
+def _sample(words: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
+    real = words[(words & PADDING) == 0]
+    documents = [part for part in np.split(real, np.flatnonzero(real & STARTS)) if len(part)]
+    return {"documents": [_runs(part, tokenizer) for part in documents], "padding": len(words) - len(real)}
+
+
+def _runs(words: np.ndarray, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    runs = []
+    for counted, run in groupby(words, lambda word: bool(word & COUNTED)):
+        tokens = [int(word & TOKEN) for word in run]
+        runs.append({"text": tokenizer.decode(tokens), "tokens": len(tokens), "counted": counted})
+    return runs

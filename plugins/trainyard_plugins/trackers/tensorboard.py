@@ -1,0 +1,23 @@
+import json
+from collections.abc import Mapping
+
+from torch.utils.tensorboard import SummaryWriter
+
+from trainyard_plugins.trackers.protocol import Outcome, TrackedRun
+
+
+class TensorBoardTracker:
+    def __init__(self, run: TrackedRun) -> None:
+        # The purge hides the steps that an earlier launch logged after its last checkpoint.
+        self.writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step + 1)
+        self.writer.add_text("config", f"```json\n{json.dumps(run.config, indent=1)}\n```", run.first_step + 1)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self.writer.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def close(self, outcome: Outcome) -> None:
+        self.writer.close()
