@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,3 +11,9 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 def private_cache(tmp_path_factory):
     """Kernels and tokens are built afresh for each test run, and the user's own cache is left alone."""
     os.environ["TRAINYARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def importable_tests(monkeypatch):
+    """Lets a run that is started from the command line import tests.support, as it would a user's package."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -113,7 +113,9 @@ def covering(world, seed=0):
 
 
 def label(case):
-    named = (f"{name}={value}" if value is not True else name for name, value in case.items() if value != FACTORS[name][0])
+    named = (
+        f"{name}={value}" if value is not True else name for name, value in case.items() if value != FACTORS[name][0]
+    )
     return ",".join(named) or "plain"
 
 

@@ -1,0 +1,13 @@
+# @package _global_
+# Fine-tunes distilgpt2 on a CPU. Add data=text data.path=FILE for your own text.
+defaults:
+  - override /model: hf
+
+model:
+  path: distilbert/distilgpt2
+batch:
+  global_size: 4
+optimizer:
+  lr: 5e-5
+train:
+  steps: 50

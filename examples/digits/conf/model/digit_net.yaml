@@ -1,0 +1,3 @@
+kind: digit_net
+args:
+  channels: 16

@@ -1,0 +1,1 @@
+"""One of each kind of Trainyard plugin, around a classifier of handwritten digits."""

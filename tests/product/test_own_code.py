@@ -1,0 +1,136 @@
+"""Users' own models, optimizers and buffers get ZeRO, precision, checkpoints and verify with no extra work."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.checkpoints.test_any_layout import column, go_on
+from tests.support.commands import trainyard
+from tests.support.plans import SMALL, plan_for
+from tests.support.ranks import RankFailed, on_ranks
+from trainyard import check
+from trainyard_plugins.trainer import Trainer
+from trainyard_plugins.verification.comparison import compare
+from trainyard_plugins.verification.verdict import TOLERANCES, faults, verify
+
+HERE = "tests.product.test_own_code"
+MIXER = ["cluster.device=cpu", "model._target_=tests.support.models.Mixer", "data.seq_len=8", "batch.global_size=12"]
+POINTS = [f"model._target_={HERE}.normalised", f"data._target_={HERE}.points", "task.kind=classification"]
+POINTS += ["cluster.device=cpu", "batch.global_size=8", "batch.micro_size=4"]
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def points():
+    inputs = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
+
+
+class Normalising(torch.optim.SGD):
+    """Not element-wise: each parameter's gradient is given length 1."""
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.grad /= weight.grad.norm() + 1e-12
+        super().step()
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        "sharding.stage=3 precision=bf16 train.recompute=true",
+        "sharding.stage=2 precision=fp16 precision.level=O1",
+        "parallel.pp=2 model.args.tied=true",
+    ],
+)
+def test_verify_says_yes_to_a_users_model(asked):
+    verdict = on_ranks(2, verify, plan_for(*MIXER, "cluster.procs_per_node=2", *asked.split()))[0]
+
+    assert [part["faults"] for part in verdict["passes"]] == [[]] * 4
+
+
+def test_a_model_that_lists_no_layers_is_told_how_to():
+    plan = plan_for(*MIXER, "model._target_=tests.support.models.Branching", "model.args.when=never", "parallel.pp=2")
+
+    with pytest.raises(RankFailed, match=r"Refused: parallel.pp=2 needs .*pipeline_layers"):
+        on_ranks(2, go_on, plan, 1)
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Adamax", "NAdam", "RMSprop"])
+def test_an_element_wise_torch_optimizer_runs_sharded_and_resumes_on_another_layout(name, tmp_path):
+    asked = [*SMALL, f"optimizer._target_=torch.optim.{name}", "optimizer.args.eps=1e-5", "clipping.max_norm=0.2"]
+    two, three = (plan_for(*asked, f"cluster.procs_per_node={n}", f"sharding.stage={n}") for n in (2, 3))
+
+    steps = on_ranks(2, compare, two, 3, False)[0]
+    on_ranks(2, go_on, two, 1, None, tmp_path / "saved")
+    resumed, _ = on_ranks(3, go_on, three, 2, tmp_path / "saved")[0]
+
+    assert faults(steps, TOLERANCES["fp32"], is_sgd=True) == []
+    assert column(resumed, "loss") == pytest.approx([step.loss.plain for step in steps[1:]], rel=1e-5)
+
+
+def test_an_optimizer_that_needs_whole_parameters_is_refused_under_sharding_and_runs_without(tmp_path):
+    asked = [*SMALL, "cluster.procs_per_node=2", "optimizer._target_=torch.optim.Adafactor", "optimizer.lr=0.01"]
+
+    (finding,) = check(asked).errors
+    plan = plan_for(*asked, *finding.fix)
+    steps = on_ranks(2, compare, plan, 3, False)[0]
+    on_ranks(2, go_on, plan, 1, None, tmp_path / "saved")
+    resumed, _ = on_ranks(2, go_on, plan, 2, tmp_path / "saved")[0]
+
+    assert finding.fix == ["sharding.stage=0"]
+    assert faults(steps, TOLERANCES["fp32"], is_sgd=True) == []
+    assert column(resumed, "loss") == pytest.approx([step.loss.plain for step in steps[1:]], rel=1e-5)
+
+
+def test_the_workers_find_out_whether_an_unknown_optimizer_is_element_wise():
+    with pytest.raises(RankFailed, match=r"Refused: .*Normalising needs whole parameters"):
+        on_ranks(1, go_on, plan_for(*SMALL, f"optimizer._target_={HERE}.Normalising"), 1)
+
+
+def buffers_after(plan, steps, source=None, target=None):
+    from trainyard_plugins.checkpoints.reader import Checkpoint
+
+    if target:
+        go_on(plan, steps, None, target)
+    trainer = Trainer(plan, source and Checkpoint(source))
+    for _ in range(0 if source else steps):
+        trainer.step()
+    return trainer.buffers
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_running_statistics_are_in_the_checkpoint(precision, tmp_path):
+    plan = plan_for(*POINTS, f"precision={precision}", "train.recompute=true")
+
+    (trained,) = on_ranks(1, buffers_after, plan, 3, None, tmp_path / "saved")
+    (loaded,) = on_ranks(1, buffers_after, plan, 0, tmp_path / "saved")
+
+    assert trained["1.num_batches_tracked"] == 6
+    torch.testing.assert_close(loaded, trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (["model._target_=no_such_package.Net"], "no_such_package.Net could not be loaded: ModuleNotFoundError"),
+        ([*MIXER, "model.args.depht=3"], "Mixer failed with TypeError: .*depht.*Check its args"),
+        (["model._target_=builtins.dict"], "gave a dict. It must give an nn.Module"),
+        ([*MIXER, "data._target_=builtins.list"], "builtins.list must have .* at least one item"),
+        ([*MIXER, "optimizer._target_=builtins.list"], "must be a subclass of torch.optim.Optimizer"),
+    ],
+)
+def test_a_broken_plugin_is_named(asked, words):
+    with pytest.raises(RankFailed, match=f"Refused: .*{words}"):
+        on_ranks(1, go_on, plan_for("cluster.device=cpu", *asked), 1)
+
+
+def test_the_check_imports_nothing_that_a_config_names(tmp_path):
+    (tmp_path / "trap.py").write_text("raise SystemExit('imported')")
+
+    result = trainyard("check", "model._target_=trap.Net", cwd=tmp_path)
+
+    assert result.returncode == 0 and "Not checked: trap.Net" in result.stdout
