@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from trainyard.errors import TrainyardError
@@ -18,12 +19,21 @@ from trainyard.registry import load_plugin
 from trainyard.resolver.plan import Plan
 from trainyard.runs.failures import Blame, record_failure
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.supervisor import STOP_SIGNALS
+from trainyard.runs.signals import STOP_SIGNALS
+from trainyard_plugins.preflight import join_and_all_reduce
+from trainyard_plugins.watchdog import Watchdog
 
 TRAINING = "trainyard_plugins.session:train"
 # Long enough for the agent to see the rank that really failed end first.
 LINGER_SECONDS = 1.0
-_PEER_ERRORS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL communicator was aborted")
+_PEER_ERRORS = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Timed out waiting",
+    "NCCL communicator was aborted",
+    "remote process exited",
+)
 
 
 def choose_device(plan: Plan) -> None:
@@ -33,34 +43,43 @@ def choose_device(plan: Plan) -> None:
 
 def main(directory: str, job: str = TRAINING) -> None:
     folder, rank = RunFolder(directory), int(os.environ["RANK"])
+    try:
+        run_rank(folder, rank, job)
+    except BaseException as error:
+        fail(error, folder, rank)
+
+
+def run_rank(folder: RunFolder, rank: int, job: str) -> None:
     signalled = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: signalled.set())
-    _write_output_to_log(folder, rank)
+    write_output_to(folder.rank_log(rank))
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    try:
-        plan = Plan.load(folder.plan)
-        choose_device(plan)
-        with suppress(OSError):  # on a node without it, only relative paths will fail, and they say so
-            os.chdir(plan.working_dir)
+    plan = Plan.load(folder.plan)
+    choose_device(plan)
+    with suppress(OSError):  # on a node without it, only relative paths will fail, and they say so
+        os.chdir(plan.working_dir)
 
-        import torch.distributed as dist
+    import torch.distributed as dist
 
-        from trainyard_plugins.mesh import join_process_group
+    join_and_all_reduce(plan, lambda error: fail(error, folder, rank))
+    watchdog = Watchdog(plan.config.cluster)
 
-        join_process_group(plan.device)
-        load_plugin("jobs", job, job)(plan, folder, lambda: signalled.is_set() or folder.stop_request.exists())
-        dist.barrier()
-        dist.destroy_process_group()
-    except BaseException as error:
-        _exit(_report(error, folder, rank))
+    def wants_to_stop() -> bool:
+        watchdog.step_begins()
+        return signalled.is_set() or folder.stop_request.exists()
+
+    load_plugin("jobs", job, job)(plan, folder, wants_to_stop)
+    dist.barrier()
+    dist.destroy_process_group()
+    watchdog.close()
 
 
-def _write_output_to_log(folder: RunFolder, rank: int) -> None:
-    folder.logs.mkdir(exist_ok=True)
-    with folder.rank_log(rank).open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+def write_output_to(log: Path) -> None:
+    log.parent.mkdir(exist_ok=True)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
 
@@ -71,32 +90,38 @@ def _end_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _report(error: BaseException, folder: RunFolder, rank: int) -> int:
-    traceback.print_exc()
-    lost_peer = isinstance(error, RuntimeError) and any(text in str(error) for text in _PEER_ERRORS)
+def lost_a_peer(error: BaseException) -> bool:
+    is_torchs = isinstance(error, RuntimeError) or isinstance(error.__cause__, RuntimeError)
+    return type(error).__name__ == "DistNetworkError" or (is_torchs and any(t in str(error) for t in _PEER_ERRORS))
+
+
+def describe(error: BaseException, folder: RunFolder, rank: int) -> tuple[str, int]:
+    """The message for the user, and the exit code."""
     if isinstance(error, TrainyardError):
-        message, exit_code = str(error), error.exit_code
-    else:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        message, exit_code = (
-            f"Rank {rank} failed with {type(error).__name__}: {error}\n"
-            f"  in {frame.name}, {frame.filename}:{frame.lineno}\n  Its log: {folder.rank_log(rank)}",
-            1,
-        )
+        return str(error), error.exit_code
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"Rank {rank} failed with {type(error).__name__}: {error}\n"
+        f"  in {frame.name}, {frame.filename}:{frame.lineno}\n  Its log: {folder.rank_log(rank)}"
+    ), 1
+
+
+def fail(error: BaseException, folder: RunFolder, rank: int) -> NoReturn:
+    message, exit_code = describe(error, folder, rank)
+    blame = Blame.LOST_PEER if lost_a_peer(error) else Blame.RAISED
     with suppress(OSError):
-        record_failure(folder, f"rank-{rank}", Blame.LOST_PEER if lost_peer else Blame.RAISED, message, exit_code)
-    if lost_peer:
+        record_failure(folder, f"rank-{rank}", blame, message, exit_code)
+    with suppress(OSError):
+        traceback.print_exception(error)
+    if blame is Blame.LOST_PEER:
         time.sleep(LINGER_SECONDS)
-    return exit_code
-
-
-def _exit(code: int) -> NoReturn:
-    """Without the interpreter's shutdown, which waits for threads that may be stuck in a collective."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    os._exit(code)
+    os._exit(exit_code)  # the interpreter's shutdown would wait for threads that may be stuck in a collective
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    from trainyard_plugins import torchrun_rank
+
+    torchrun_rank.main(sys.argv[1:])

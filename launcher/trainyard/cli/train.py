@@ -1,15 +1,23 @@
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from trainyard.cli import check
 from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
 from trainyard.cli.render import print_report
 from trainyard.runs.launch import check_and_prepare, launch
 
-configure = add_config_options
+
+def configure(parser: ArgumentParser) -> None:
+    add_config_options(parser)
+    parser.add_argument("--wait", action="store_true", help="on Slurm: follow the job to its end")
+    parser.add_argument("--multirun", "-m", action="store_true", help="the same as `trainyard sweep`")
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.multirun:
+        from trainyard.cli import sweep
+
+        return sweep.run(Namespace(**vars(arguments) | {"command": "sweep", "dry_run": False}))
     if arguments.cfg:
         return check.run(arguments)
     stream = sys.stderr if arguments.json else sys.stdout
@@ -18,7 +26,7 @@ def run(arguments: Namespace) -> int:
         check.show(report, arguments)
         return 2
     print_report(report, command_words(arguments), stream)
-    result = launch(report, command_words(arguments), stream)
+    result = launch(report, command_words(arguments), stream, arguments.wait)
     if arguments.json:
         print_json(result.to_json())
     if result.error:

@@ -14,4 +14,4 @@ class Job(Protocol):
 
 class Cluster(Protocol):
     def start(self, plan: Plan, folder: RunFolder) -> AbstractContextManager[Job]:
-        """Leaving the context ends every process that is left."""
+        """Leaving the context ends every process that is left. `trainyard.clusters.agents` does most of it."""

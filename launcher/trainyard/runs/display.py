@@ -15,10 +15,11 @@ SILENCE_SECONDS = 30
 
 
 class Display:
-    def __init__(self, folder: RunFolder, steps: int, stream: TextIO) -> None:
+    def __init__(self, folder: RunFolder, steps: int, stream: TextIO, since: int | None = None) -> None:
+        """`since` is the offset of the first event to show. Unset: only those to come."""
         self.folder, self.steps = folder, steps
         self.console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.events = Tail(folder.events, size_of(folder.events))
+        self.events = Tail(folder.events, size_of(folder.events) if since is None else since)
         self.metrics: Tail | None = None  # followed once the workers have cut it back to their checkpoint
         self.progress = Progress(
             TextColumn("step"),
@@ -66,7 +67,7 @@ class Display:
             self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
             left = timedelta(seconds=round(self.seconds_per_step * (self.steps - step)))
             self.progress.update(self.task, completed=step, description=f"{_summary(record)}  {left} left")
-            due = step % max(1, self.steps // PLAIN_LINES) == 0 or step == self.steps
+            due = step % max(1, self.steps // PLAIN_LINES) == 0 or step == self.steps or "eval_loss" in record
             if not self.console.is_interactive and (due or time.time() - self.printed_at > SILENCE_SECONDS):
                 self.printed_at = time.time()
                 norm = "skipped" if record["skipped"] else f"norm before clipping {record['grad_norm']:.3g}"
@@ -75,4 +76,6 @@ class Display:
 
 def _summary(record: dict[str, Any]) -> str:
     loss = "nan" if record["loss"] is None else f"{record['loss']:.4f}"
+    if record.get("eval_loss") is not None:
+        loss += f"  held out {record['eval_loss']:.4f}"
     return f"loss {loss}  lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"

@@ -4,11 +4,14 @@ import signal
 import time
 from dataclasses import asdict, dataclass
 from enum import IntEnum
+from pathlib import Path
 
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import read_json_if_whole, write_json
 
 MAX_LOG_LINES = 12
+TAIL_BYTES = 1 << 18
+REPORTED = 3  # the exit code of an agent that has left a note
 
 
 class Blame(IntEnum):
@@ -41,13 +44,32 @@ def real_failure(folder: RunFolder) -> Failure | None:
     return min((Failure(**note) for note in notes if note), key=lambda f: (f.blame, f.time), default=None)
 
 
+def last_lines(log: Path, count: int = MAX_LOG_LINES) -> list[str]:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - max(TAIL_BYTES, 1000 * count)))
+            return file.read().decode(errors="replace").splitlines()[-count:]
+    except OSError:
+        return []
+
+
 def describe_death(folder: RunFolder, rank: int, exit_code: int) -> str:
     log = folder.rank_log(rank)
+    if exit_code == 1 and _ends_with_timeout(log):
+        return (
+            f"Rank {rank} ended no step within cluster.hang_timeout_seconds: it hangs, or waits for a rank that does. "
+            f"Each rank's stack is at the end of its log, such as {log}"
+        )
     if exit_code == -signal.SIGKILL:
         return (
             f"Rank {rank} was killed (SIGKILL). If nobody did that, the host most likely ran out of memory: "
             f"try a smaller batch.micro_size, a higher sharding.stage, or no offload. Its log: {log}"
         )
     how = f"died of {signal.strsignal(-exit_code)}" if exit_code < 0 else f"exited with code {exit_code}"
-    lines = log.read_text(errors="replace").splitlines()[-MAX_LOG_LINES:] if log.exists() else []
-    return "\n".join([f"Rank {rank} {how}. The end of {log}:", *lines])
+    return "\n".join([f"Rank {rank} {how}. The end of {log}:", *last_lines(log)])
+
+
+def _ends_with_timeout(log: Path) -> bool:
+    """Whether the last thing in it is the stacks that faulthandler's timer writes."""
+    others = [line for line in last_lines(log, 2000) if line and not line.startswith(("Thread 0x", "  "))]
+    return bool(others) and others[-1].startswith("Timeout (")

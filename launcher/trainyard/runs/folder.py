@@ -9,11 +9,17 @@ from typing import Any, Literal
 from trainyard.storage import read_json_if_whole, write_json
 
 DEFAULT_PARENT = "runs"
-State = Literal["running", "finished", "stopped", "failed"]
+State = Literal["prepared", "queued", "running", "finished", "stopped", "failed"]
+UNDER_WAY = ("queued", "running")
+SWEEP_FILE = "sweep.json"
 
 
 def unique_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def holds_sweep(directory: str | Path) -> bool:
+    return (RunFolder(directory).path / SWEEP_FILE).is_file()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,7 @@ class RunResult:
     loss: float | None = None
     error: str | None = None
     exit_code: int = 0
+    job: str | None = None  # Slurm's id
 
     def to_json(self) -> dict[str, Any]:
         return {"ok": self.exit_code == 0, **asdict(self), "dir": str(self.dir)}
@@ -40,8 +47,14 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
+        self.start = self.logs / "start.json"
+        self.submitted = self.path / "submitted.json"
+        self.job = self.path / "job.json"
+        self.batch_script = self.path / "job.sbatch"
+        self.launcher_log = self.logs / "launcher.log"
         self.lock = self.path / ".lock"
-        self.stop_request = self.path / ".stop"
+        self.stop_request = self.path / ".stop"  # ends this attempt, with a checkpoint
+        self.cancel_request = self.path / ".cancel"  # and no other attempt follows
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -49,15 +62,27 @@ class RunFolder:
     def agent_log(self, node: int) -> Path:
         return self.logs / f"agent-{node}.log"
 
+    def start_log(self, node: int) -> Path:
+        """What ssh, srun or Python said before the agent had its own log."""
+        return self.logs / f"start-{node}.log"
+
     def foreign_files(self) -> list[str]:
         """Files of the user's that a run here would overwrite."""
         if self.lock.is_dir() or "learning" in (read_json_if_whole(self.plan) or {}):
             return []
         ours = (self.plan, self.config, self.environment, self.status, self.metrics, self.checkpoints)
-        return [path.name for path in ours if path.exists()]
+        return [path.name for path in (*ours, self.submitted, self.job, self.batch_script) if path.exists()]
 
-    def write_status(self, state: State, error: str | None = None) -> None:
-        write_json(self.status, {"state": state, "error": error, "time": time.time()})
+    def write_status(self, state: State, error: str | None = None, restarts: int = 0, exit_code: int = 1) -> State:
+        failure = {"error": error, "exit_code": exit_code} if error else {"error": None}
+        write_json(self.status, {"state": state, **failure, "restarts": restarts, "time": time.time()})
+        return state
+
+    def write_job(self, job: str) -> None:
+        write_json(self.job, {"cluster": "slurm", "id": job})
+
+    def read_job(self) -> str | None:
+        return (read_json_if_whole(self.job) or {}).get("id")
 
     def read_status(self) -> dict[str, Any]:
         return read_json_if_whole(self.status) or {}

@@ -1,13 +1,17 @@
-"""From overrides to a finished run: check, prepare the data, fill the run folder, supervise."""
+"""From overrides to a finished run: check, prepare the data, fill the run folder, supervise or submit."""
 
 import shlex
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
 import yaml
 
+from trainyard.clusters.slurm import goes_to_queue
+from trainyard.clusters.torchrun import torchrun_command
 from trainyard.config.overrides import format_changes, merge_overrides
 from trainyard.config.settings import nest
 from trainyard.errors import Refused
@@ -15,10 +19,15 @@ from trainyard.registry import load_plugin
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.report import Report
-from trainyard.runs.folder import DEFAULT_PARENT, RunFolder, RunResult, unique_name
+from trainyard.runs.display import Display
+from trainyard.runs.folder import DEFAULT_PARENT, UNDER_WAY, RunFolder, RunResult, holds_sweep, unique_name
 from trainyard.runs.lock import FolderLock
+from trainyard.runs.queueing import follow, print_how_to_follow, submit_run
+from trainyard.runs.signals import on_stop_signals
+from trainyard.runs.status import refuse_if_queued
+from trainyard.runs.submitted import software
 from trainyard.runs.supervisor import supervise
-from trainyard.storage import write_atomically
+from trainyard.storage import write_atomically, write_json
 
 
 def check_and_prepare(checker: Checker, overrides: Sequence[str]) -> Report:
@@ -46,27 +55,82 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
     text = yaml.safe_dump(nest(effective), sort_keys=False, allow_unicode=True)
     plan.save(folder.plan)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")
+    if plan.config.cluster.kind == "local":
+        folder.submitted.unlink(missing_ok=True)
+    else:
+        write_json(folder.submitted, software(plan))
 
 
-def launch(report: Report, command: Sequence[str], stream: TextIO) -> RunResult:
-    assert report.plan is not None
-    plan = with_run_folder(report.plan)
-    folder = RunFolder(plan.config.run.dir or "")
-    cluster = load_plugin("clusters", plan.config.cluster.kind)()
+def forget_earlier_launch(folder: RunFolder) -> None:
+    for path in (folder.cancel_request, folder.stop_request, folder.job, folder.batch_script, folder.start):
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def disk_errors_refused(path: Path) -> Iterator[None]:
     try:
-        with FolderLock(folder.lock) as lock:
-            write_plan(plan, folder)
-            print(f"{'run':10} {plan.config.run.dir}\n", file=stream, flush=True)
-            result = supervise(plan, folder, cluster, lock, stream)
+        yield
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise Refused(f"{error.filename or folder.path}: {error.strerror}. Free space, or change run.dir.") from error
+        raise Refused(f"{error.filename or path}: {error.strerror}. Free space, or change run.dir.") from error
+
+
+def launch(report: Report, command: Sequence[str], stream: TextIO, wait: bool = True) -> RunResult:
+    """Without `wait`, a run that goes to a queue is left there."""
+    assert report.plan and report.draft
+    plan = with_run_folder(report.plan)
+    folder = RunFolder(plan.config.run.dir or "")
+    if holds_sweep(folder.path):
+        raise Refused(f"{folder.path} holds a sweep. Go on with `trainyard sweep`, or name another run.dir.")
+    if report.draft.was_set("sweep"):
+        print("warning: the keys under sweep have no effect on one run. `trainyard sweep` reads them.", file=stream)
+    signals: list[int] = []
+    with disk_errors_refused(folder.path):
+        refuse_if_queued(folder)
+        result = _start(plan, folder, stream, signals)
+        if result.job and wait:
+            with on_stop_signals(signals.append), Display(folder, plan.steps, stream, since=0) as display:
+                result = follow(folder, display, signals)
+    _print_ending(result, report, plan, command, stream)
+    return result
+
+
+def _start(plan: Plan, folder: RunFolder, stream: TextIO, signals: list[int]) -> RunResult:
+    kind, is_new = plan.config.cluster.kind, not folder.path.exists()
+    cluster = None if kind == "torchrun" or goes_to_queue(plan) else load_plugin("clusters", kind)()
+    with FolderLock(folder.lock) as lock, on_stop_signals(signals.append):
+        refuse_if_queued(folder)  # one that was submitted while this launch waited for the lock
+        forget_earlier_launch(folder)
+        write_plan(plan, folder)
+        print(f"{'run':10} {plan.config.run.dir}\n", file=stream, flush=True)
+        if cluster:
+            return supervise(plan, folder, cluster, lock, stream, signals)
+        if kind == "torchrun":
+            return RunResult(dir=folder.path, state=folder.write_status("prepared"))
+        folder.events.unlink(missing_ok=True)  # whoever follows the job reads them from the top
+        try:
+            job = submit_run(plan, folder)
+        except Refused:
+            if is_new:
+                shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        print(f"Submitted Slurm job {job}.", file=stream, flush=True)
+        return RunResult(dir=folder.path, state="queued", job=job)
+
+
+def _print_ending(result: RunResult, report: Report, plan: Plan, command: Sequence[str], stream: TextIO) -> None:
+    directory = plan.config.run.dir or ""
     if result.state == "stopped":
-        named = [] if report.plan.config.run.dir else format_changes({"run.dir": plan.config.run.dir})
+        named = [] if report.plan and report.plan.config.run.dir else format_changes({"run.dir": directory})
         again = shlex.join([*command, *merge_overrides(report.overrides, named)])
         print(f"Stopped at step {result.step}. To go on:\n\n  {again}", file=stream, flush=True)
     elif result.state == "finished":
         loss = "" if result.loss is None else f" with loss {result.loss:.4f}"
-        print(f"Finished step {result.step}{loss}. The run is in {plan.config.run.dir}", file=stream, flush=True)
-    return result
+        print(f"Finished step {result.step}{loss}. The run is in {directory}", file=stream, flush=True)
+    elif result.state == "prepared":
+        torchrun = torchrun_command(plan, RunFolder(result.dir))
+        print(f"The Plan is saved. Start this on each node:\n\n  {torchrun}", file=stream, flush=True)
+    elif result.state in UNDER_WAY:
+        print("It goes on without this command:\n", file=stream)
+        print_how_to_follow(directory, stream)

@@ -39,8 +39,9 @@ def _started(pid: int) -> float | None:
 
 
 class FolderLock:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, patience_seconds: float = 0) -> None:
+        """`patience_seconds` is how long to wait for a live owner to leave."""
+        self.directory, self.patience_seconds = directory, patience_seconds
         self._number = 0
         self._released = threading.Event()
 
@@ -60,6 +61,8 @@ class FolderLock:
                 return owner if started is not None and abs(started - owner["started"]) < 2 else None
             first_beat = beat = _modified(path)
             while self._now() - beat < SILENCE_SECONDS:
+                if not path.stat().st_size:  # released meanwhile
+                    break
                 if beat != first_beat or not wait:
                     return owner
                 time.sleep(HEARTBEAT_SECONDS / 4)
@@ -85,13 +88,17 @@ class FolderLock:
             "started": _started(os.getpid()),
         }
         draft = self.directory / f"draft-{uuid.uuid4().hex}"
+        deadline = time.monotonic() + self.patience_seconds
         try:
             while not self._number:
                 newest = self._newest()
                 if owner := self._owner_of(newest, wait=True):
+                    if time.monotonic() < deadline:
+                        time.sleep(HEARTBEAT_SECONDS / 4)
+                        continue
                     raise Refused(
                         f"{self.directory.parent} is in use by process {owner['pid']} on {owner['host']}. "
-                        "Wait for it, stop it, or name another folder in run.dir."
+                        "Wait for it, stop it with `trainyard cancel`, or name another folder in run.dir."
                     )
                 draft.write_text(json.dumps({"version": 1, **me}))
                 with suppress(FileExistsError):

@@ -1,14 +1,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainyard.config.keys import LAYOUT, OPERATIONAL, key
+from trainyard.config.keys import LAYOUT, OPERATIONAL, Needs, key
+
+SLURM = Needs("cluster=slurm", lambda c: c.cluster.kind == "slurm")
+SLURM_GPUS = Needs("cluster=slurm with GPUs", lambda c: c.cluster.kind == "slurm" and c.cluster.device != "cpu")
+SSH = Needs("cluster=ssh", lambda c: c.cluster.kind == "ssh")
+REMOTE = Needs("cluster=slurm or cluster=ssh", lambda c: c.cluster.kind not in ("local", "torchrun"))
+SUPERVISED = Needs("a cluster other than torchrun, which has --max-restarts", lambda c: c.cluster.kind != "torchrun")
+NETWORK = Needs("more than one node", lambda c: c.cluster.nodes > 1)
+OWN_RENDEZVOUS = Needs("more than one node on Slurm or ssh", lambda c: NETWORK.holds(c) and REMOTE.holds(c))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
     """Where the ranks run."""
 
-    kind: str = key("local", "The cluster plugin: local, or an installed one.", OPERATIONAL)
+    kind: str = key("local", "The cluster plugin: local, slurm, ssh, torchrun, or an installed one.", OPERATIONAL)
     nodes: int = key(1, "Machines.", LAYOUT, at_least=1, at_most=100_000)
     procs_per_node: int | None = key(
         None,
@@ -19,3 +27,44 @@ class Cluster:
     )
     device: Literal["auto", "cpu", "cuda"] = key("auto", "auto is cuda where there is a GPU.", LAYOUT)
     gpu: str | None = key(None, "The kind of GPU, such as h100_80gb, for checks away from the cluster.", OPERATIONAL)
+    env: dict[str, str] = key({}, "Environment variables for every rank.", OPERATIONAL)
+
+    max_restarts: int = key(
+        0, "How often a lost rank or node restarts the run from its checkpoint.", OPERATIONAL, SUPERVISED, at_least=0
+    )
+    hang_timeout_seconds: int = key(
+        1800, "A rank that ends no step for this long logs its stack and exits.", OPERATIONAL, at_least=1, at_most=1e6
+    )
+    start_timeout_seconds: int = key(
+        600, "How long the ranks may take to meet and complete an all-reduce.", OPERATIONAL, at_least=1, at_most=1e6
+    )
+
+    setup: tuple[str, ...] = key((), "Lines of bash that run before Python, such as module load.", OPERATIONAL, REMOTE)
+    python: str | None = key(None, "The interpreter on the nodes. Unset: the path of this one.", OPERATIONAL, REMOTE)
+    address: str | None = key(
+        None, "Where the others reach the first node. Unset: the address of its name.", OPERATIONAL, OWN_RENDEZVOUS
+    )
+    port: int | None = key(
+        None, "The port there. Unset: a free one.", OPERATIONAL, OWN_RENDEZVOUS, at_least=1, at_most=65535
+    )
+    interface: str | None = key(
+        None, "The network interface for collectives. Unset: the one towards the first node.", OPERATIONAL, NETWORK
+    )
+
+    partition: str | None = key(None, "Slurm's --partition.", OPERATIONAL, SLURM)
+    account: str | None = key(None, "Slurm's --account.", OPERATIONAL, SLURM)
+    qos: str | None = key(None, "Slurm's --qos.", OPERATIONAL, SLURM)
+    constraint: str | None = key(None, "Slurm's --constraint.", OPERATIONAL, SLURM)
+    time: str | None = key(None, "Slurm's --time: minutes, H:MM:SS or D-H:MM:SS.", OPERATIONAL, SLURM)
+    save_ahead_seconds: int = key(
+        120, "How long before the time limit the run saves and requeues.", OPERATIONAL, SLURM, at_least=1, at_most=65535
+    )
+    gpu_type: str | None = key(None, "Slurm's name for the GPUs, as in --gres=gpu:TYPE:8.", OPERATIONAL, SLURM_GPUS)
+    cpus_per_rank: int | None = key(
+        None, "CPUs to ask for with each rank. Unset: 4 with a GPU, else 1.", OPERATIONAL, SLURM, at_least=1
+    )
+    sbatch: tuple[str, ...] = key((), "More sbatch options, each as --name or --name=value.", OPERATIONAL, SLURM)
+
+    hosts: tuple[str, ...] = key((), "The machines, as ssh names them.", OPERATIONAL, SSH)
+    hostfile: str | None = key(None, "A DeepSpeed hostfile, with lines of `HOST slots=N`.", OPERATIONAL, SSH)
+    ssh_options: tuple[str, ...] = key((), "More arguments for ssh, such as [-p,2222].", OPERATIONAL, SSH)

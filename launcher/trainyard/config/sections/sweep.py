@@ -1,6 +1,23 @@
 from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainyard.config.keys import OPERATIONAL, Needs, key
+
+SEARCH = Needs("a search, which sweep.trials asks for", lambda c: c.sweep.trials)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """How `trainyard sweep` runs its points."""
+    """How `trainyard sweep` runs its points. Its folder is run.dir."""
+
+    params: dict[str, Any] = key({}, "For a file: keys or groups, each with a list or a sweep of values.", OPERATIONAL)
+    metric: str = key("loss", "The field of metrics.jsonl whose last value ranks the points.", OPERATIONAL)
+    goal: Literal["min", "max"] = key("min", "Which end of the metric is best.", OPERATIONAL)
+    concurrency: int | None = key(
+        None, "Most points at a time. Unset: what the devices or hosts allow, and 8 on Slurm.", OPERATIONAL, at_least=1
+    )
+    max_failures: int = key(5, "Once this many points have failed, no more are started.", OPERATIONAL, at_least=1)
+    trials: int | None = key(
+        None, "Points for Optuna to choose. Unset: every combination.", OPERATIONAL, at_least=1, at_most=20_000
+    )
+    seed: int = key(0, "Of Optuna's sampler.", OPERATIONAL, SEARCH, at_least=0, below=2**32)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from trainyard.config.schema import Config
+from trainyard.resolver.facts.cluster import ClusterFacts, gather_cluster
 from trainyard.resolver.facts.data import DataFacts, gather_data
 from trainyard.resolver.facts.earlier import RunFacts, gather_run, init_from_problem
 from trainyard.resolver.facts.hub import Repository, gather_repository, tokenizer_name
@@ -16,6 +17,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, kw_only=True)
 class Facts:
     machine: Machine
+    cluster: ClusterFacts
     launching: bool  # false in a dry-run, which may describe another machine
     model: Repository | None  # what model.path names
     tokenizer: Repository | None  # None for bytes
@@ -36,6 +38,7 @@ class Gatherer:
         tokenizer_facts = None if tokenizer == "bytes" else self._once(gather_repository, tokenizer)
         return Facts(
             machine=self._once(gather_machine),
+            cluster=self._once(gather_cluster, config.cluster.kind, config.cluster.hosts, config.cluster.hostfile),
             launching=self.launching,
             model=self._once(gather_repository, config.model.path) if config.model.path else None,
             tokenizer=tokenizer_facts,

@@ -1,1 +1,150 @@
 """Slurm and ssh."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from trainyard.clusters.slurm_script import NAMED_OPTIONS, batch_script, key_that_owns, limit_seconds
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Problem
+from trainyard.resolver.rules.rule import rule
+
+_ONE_LINE_KEYS = (*(f"cluster.{name}" for name in NAMED_OPTIONS), "cluster.gpu_type")
+_QUEUE_KEYS = (
+    *_ONE_LINE_KEYS,
+    "cluster.sbatch",
+    "cluster.setup",
+    "cluster.cpus_per_rank",
+    "cluster.save_ahead_seconds",
+)
+_SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+
+
+def _is_queued(draft: Draft) -> bool:
+    return draft.config.cluster.kind == "slurm" and draft.facts.cluster.allocated_nodes is None
+
+
+@rule("cluster-client", keys=("cluster.kind",))
+def cluster_client(draft: Draft) -> Iterator[Problem]:
+    """Slurm is driven through its own commands, and ssh hosts through the ssh program."""
+    if program := draft.facts.cluster.missing_client:
+        yield Problem(
+            f"There is no {program} on this machine. Start the run from one that has it, or choose cluster=local.",
+            severity=ERROR if draft.facts.launching else NOTE,
+        )
+
+
+@rule("remote-device", keys=("cluster.kind", "cluster.device", "cluster.gpu"), severity=WARNING)
+def remote_device(draft: Draft) -> Iterator[Problem]:
+    """auto looks at this machine, and a login node seldom has the GPUs of its cluster."""
+    cluster = draft.config.cluster
+    if cluster.kind != "local" and cluster.device == "auto" and draft.device == "cpu":
+        yield Problem(
+            "This machine has no GPU, so the run would train on the nodes' CPUs. For their GPUs, set "
+            "cluster.device=cuda and cluster.procs_per_node.",
+            [{"cluster.device": "cpu"}],
+        )
+
+
+@rule("environment-names", keys=("cluster.env",))
+def environment_names(draft: Draft) -> Iterator[Problem]:
+    """A variable's name is letters, digits and underscores. Those that place a rank come from the Plan."""
+    for name in draft.config.cluster.env:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield Problem(f"{name!r} is not the name of a variable.", [{f"~cluster.env.{name}": None}])
+        elif name in _SET_FOR_EACH_RANK:
+            yield Problem(f"{name} is set for each rank from the Plan.", [{f"~cluster.env.{name}": None}])
+
+
+@rule("ssh-hosts", keys=("cluster.hosts", "cluster.hostfile", "cluster.nodes"))
+def ssh_hosts(draft: Draft) -> Iterator[Problem]:
+    """A run takes the first cluster.nodes hosts, from either a list or a hostfile."""
+    cluster, facts = draft.config.cluster, draft.facts.cluster
+    if cluster.kind != "ssh":
+        return
+    count = len(facts.hosts)
+    if cluster.hosts and cluster.hostfile:
+        yield Problem("Name the hosts in one place.", [{"~cluster.hostfile": None}])
+    elif facts.problem:
+        yield Problem(facts.problem)
+    elif not count:
+        yield Problem("No host is named. Set cluster.hosts=[a,b] or cluster.hostfile=FILE.")
+    elif odd := [host.name for host in facts.hosts if not re.fullmatch(r"[\w\[][\w.:/@%\[\]-]*", host.name)]:
+        yield Problem(f"{odd[0]!r} is not a host. Write HOST, USER@HOST or ssh://HOST:PORT.")
+    elif cluster.nodes > count:
+        yield Problem(f"{cluster.nodes} nodes need as many hosts, and {count} are named.", [{"cluster.nodes": count}])
+    elif cluster.nodes < count and not draft.was_set("cluster.nodes"):
+        yield Problem(f"{count} hosts are named. Say how many of them a run takes.", [{"cluster.nodes": count}])
+
+
+@rule("hostfile-slots", keys=("cluster.hostfile", "cluster.procs_per_node"))
+def hostfile_slots(draft: Draft) -> Iterator[Problem]:
+    """Every node runs the same number of ranks, which no host's slots may fall short of."""
+    if not (slots := [(host.slots, host.name) for host in draft.facts.cluster.hosts if host.slots]):
+        return
+    fewest, name = min(slots)
+    fixes = [{"cluster.procs_per_node": fewest}]
+    if draft.procs_per_node > fewest:
+        yield Problem(f"{name} has {fewest} slots, too few for {draft.procs_per_node} ranks.", fixes)
+    elif draft.procs_per_node < fewest and draft.config.cluster.procs_per_node is None:
+        yield Problem(f"This uses {draft.procs_per_node} of the {fewest} slots of each host.", fixes, severity=WARNING)
+
+
+@rule("slurm-values")
+def slurm_values(draft: Draft) -> Iterator[Problem]:
+    """An #SBATCH option ends with its line, so its value cannot hold a line break."""
+    for name in _ONE_LINE_KEYS if draft.config.cluster.kind == "slurm" else ():
+        if not (draft.config[name] or "").isprintable():
+            yield Problem(f"{name} holds a line break or control character.", [{f"~{name}": None}], (name,))
+
+
+@rule("slurm-time", keys=("cluster.time", "cluster.save_ahead_seconds"))
+def slurm_time(draft: Draft) -> Iterator[Problem]:
+    """Slurm may warn a minute earlier than asked. A job that is warned as it starts would only ever requeue."""
+    cluster = draft.config.cluster
+    if not _is_queued(draft) or cluster.time is None or not cluster.time.isprintable():
+        return
+    if (seconds := limit_seconds(cluster.time)) is None:
+        yield Problem("Write the time limit as minutes, H:MM:SS or D-H:MM:SS.", [{"~cluster.time": None}])
+    elif seconds <= cluster.save_ahead_seconds + 60:
+        yield Problem(
+            f"The run would save and requeue {cluster.save_ahead_seconds} to {cluster.save_ahead_seconds + 60} s "
+            f"before its limit of {seconds:.0f} s, which leaves no time to train.",
+            [{"cluster.save_ahead_seconds": 30}, {"cluster.time": str(cluster.save_ahead_seconds // 60 + 5)}],
+        )
+
+
+@rule("sbatch-options", keys=("cluster.sbatch",))
+def sbatch_options(draft: Draft) -> Iterator[Problem]:
+    """Tasks, GPUs, signals and logs follow from the Plan, and an extra option may not contradict it."""
+    options = draft.config.cluster.sbatch if draft.config.cluster.kind == "slurm" else ()
+    secret = "cluster.sbatch" in draft.validated.references
+    for number, option in enumerate(options, 1):
+        without = [] if secret else [{"cluster.sbatch": [other for other in options if other != option]}]
+        if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)) or not option.isprintable():
+            yield Problem(f"Write option {number} as --name or --name=value, on one line.", without)
+        elif owner := key_that_owns(match[1]):
+            yield Problem(f"--{match[1]} is decided by {owner}.", without)
+
+
+@rule("slurm-allocation", keys=("cluster.kind", "cluster.nodes"))
+def slurm_allocation(draft: Draft) -> Iterator[Problem]:
+    """Inside an allocation a run starts on its nodes, and nothing is submitted."""
+    if (allocated := draft.facts.cluster.allocated_nodes) is None:
+        return
+    nodes = draft.config.cluster.nodes
+    if nodes > allocated:
+        yield Problem(f"The Slurm allocation that you are in has {allocated} nodes.", [{"cluster.nodes": allocated}])
+        return
+    yield Problem(f"Runs on {nodes} of the {allocated} nodes of the Slurm allocation that you are in.", severity=NOTE)
+    if unused := tuple(filter(draft.was_set, _QUEUE_KEYS)):
+        yield Problem("These have no effect inside an allocation.", keys=unused, severity=WARNING)
+
+
+@rule("batch-script", severity=NOTE)
+def shown_batch_script(draft: Draft) -> Iterator[Problem]:
+    """The script that sbatch gets. A value from the environment is shown as its reference."""
+    if _is_queued(draft):
+        cluster, facts = draft.config.cluster, draft.facts.cluster
+        script = batch_script(cluster, draft.device, draft.procs_per_node, facts.python, draft.validated.references)
+        yield Problem(f"sbatch gets this script:\n\n{textwrap.indent(script, '    ').rstrip()}")

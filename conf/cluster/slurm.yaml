@@ -1,0 +1,2 @@
+kind: slurm
+max_restarts: 3

@@ -1,0 +1,2 @@
+kind: ssh
+max_restarts: 3

@@ -1,0 +1,31 @@
+import sys
+from argparse import ArgumentParser, Namespace
+
+from trainyard.cli import status
+from trainyard.errors import Refused
+from trainyard.runs.cancel import cancel_runs
+from trainyard.runs.folder import holds_sweep
+from trainyard.runs.status import open_run
+
+
+def configure(parser: ArgumentParser) -> None:
+    status.configure(parser)
+    parser.add_argument("--now", action="store_true", help="do not wait for a checkpoint")
+
+
+def run(arguments: Namespace) -> int:
+    def say_so() -> None:
+        if not arguments.now:
+            print("Waiting for the checkpoint. With --now it would not wait.", file=sys.stderr, flush=True)
+
+    try:
+        if holds_sweep(arguments.run):
+            from trainyard.sweeps.folder import SweepFolder
+            from trainyard.sweeps.launch import cancel_sweep
+
+            cancel_sweep(SweepFolder(arguments.run), arguments.now, say_so)
+        else:
+            cancel_runs([open_run(arguments.run)], arguments.now, say_so)
+    except OSError as error:
+        raise Refused(f"{arguments.run} cannot be told to stop: {error.strerror}. Signal its launcher.") from error
+    return status.run(arguments)

@@ -1,0 +1,69 @@
+"""The hosts that ssh would use, and the Slurm allocation that this process may be in."""
+
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainyard.config.sections.cluster import Cluster
+from trainyard.config.yaml_file import read_text
+from trainyard.errors import Refused
+
+CLIENTS = {"slurm": "sbatch", "ssh": "ssh"}
+_HOSTFILE_LINE = re.compile(r"(\S+)(?:\s+slots=([1-9]\d{0,5}))?")
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    slots: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterFacts:
+    python: str
+    missing_client: str | None = None  # the program that this kind of cluster needs, if it is not here
+    allocated_nodes: int | None = None  # None outside a Slurm allocation
+    hosts: tuple[Host, ...] = ()
+    problem: str | None = None
+
+
+def gather_cluster(kind: str, hosts: tuple[str, ...], hostfile: str | None) -> ClusterFacts:
+    client = CLIENTS.get(kind)
+    try:
+        found, problem = _read_hosts(hosts, hostfile) if kind == "ssh" else (), None
+    except Refused as error:
+        found, problem = (), str(error)
+    return ClusterFacts(
+        python=sys.executable,
+        missing_client=client if client and not shutil.which(client) else None,
+        allocated_nodes=allocated_nodes() if kind == "slurm" else None,
+        hosts=found,
+        problem=problem,
+    )
+
+
+def allocated_nodes() -> int | None:
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    return int(nodes) if "SLURM_JOB_ID" in os.environ and nodes.isdigit() else None
+
+
+def host_names(cluster: Cluster) -> list[str]:
+    return [host.name for host in _read_hosts(cluster.hosts, cluster.hostfile)]
+
+
+def _read_hosts(hosts: tuple[str, ...], hostfile: str | None) -> tuple[Host, ...]:
+    if hostfile is None:
+        return tuple(map(Host, hosts))
+    path, found = Path(os.path.expanduser(hostfile)), {}  # noqa: PTH111 - Path's own raises for an unknown user
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        if not (match := _HOSTFILE_LINE.fullmatch(line)):
+            raise Refused(f"{path}:{number}: write one host a line, as in `worker-1 slots=8`.")
+        if match[1] in found:
+            raise Refused(f"{path}:{number}: {match[1]} is listed twice. Keep one line.")
+        found[match[1]] = Host(match[1], int(match[2]) if match[2] else None)
+    return tuple(found.values())
