@@ -10,14 +10,16 @@ from trainyard_plugins.callbacks.profiling import Profiling
 from trainyard_plugins.callbacks.saving import Saving
 from trainyard_plugins.callbacks.usage import Usage
 from trainyard_plugins.loop import Callback
+from trainyard_plugins.trackers import Tracking
 from trainyard_plugins.trainer import Trainer
 
 
 def run_callbacks(trainer: Trainer, folder: RunFolder, notify: Callable[[str], None]) -> list[Callback]:
     """In this order: a step's line is on disk before its checkpoint is, and before an error ends the run."""
     callbacks: list[Callback] = [Profiling(trainer, folder)]
-    if getattr(trainer.samples, "held_out", None):
+    if trainer.samples.held_out:
         callbacks.append(Evaluation(trainer))
     if trainer.mesh.world.rank == 0:
         callbacks += [Usage(trainer.plan, trainer.mesh.device), MetricsFile(folder, trainer.steps_done)]
+        callbacks.append(Tracking(trainer.plan, folder, trainer.steps_done, notify))
     return [*callbacks, Health(trainer, notify), Saving(trainer, folder)]

@@ -33,7 +33,7 @@ class DatasetSamples:
 def load_samples(plan: Plan) -> Samples:
     """A data plugin is made from the plan and gives batches, or is made from data.args and gives items."""
     asked = plan.config.data
-    if takes(plugin := load_plugin("datasets", asked.kind, getattr(asked, "_target_", None)), "plan"):
+    if takes(plugin := load_plugin("datasets", asked.kind, asked._target_), "plan"):
         return plugin(plan)
     return DatasetSamples(
         call_plugin("datasets", asked.kind, asked._target_, **asked.args), asked._target_ or asked.kind
