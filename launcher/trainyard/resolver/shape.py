@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainyard.config.sections.model import Model
+from trainyard.config.sections.model import Lora, Model
 
 BYTES_VOCAB = 257  # every byte, and the end of a document
 
@@ -25,6 +25,11 @@ class Shape:
     block_vectors: int  # elements of one block's norm gains and biases
     outer_extra: int  # elements of the final norm and of learned positions
     rope_theta: float = 10_000.0
+    rope_factor: float = 1.0  # by which rotations are slowed, to reach a longer context
+    # Llama 3.1 slows only the slow ones: fully below `low` turns in its original context, not at all above `high`.
+    rope_original_context: int | None = None
+    rope_low_turns: float = 1.0
+    rope_high_turns: float = 4.0
     norm_eps: float = 1e-5
     dtype: str | None = None  # in which the pretrained weights were saved
 
@@ -71,6 +76,42 @@ def decoder_shape(model: Model, vocab: int) -> Shape:
         rope_theta=model.rope_theta,
         norm_eps=model.norm_eps,
     )
+
+
+def linear_layers(shape: Shape) -> dict[str, tuple[int, int]]:
+    """The input and output widths of the layers of one block that LoRA can adapt, by their names in transformers."""
+    hidden, ffn = shape.hidden, shape.ffn
+    if shape.mlp_matrices == 2:
+        names = (
+            ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+            if shape.family == "gpt2"
+            else ("attention.query_key_value", "attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
+        )
+        return dict(zip(names, [(hidden, 3 * hidden), (hidden, hidden), (hidden, ffn), (ffn, hidden)], strict=True))
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    attention = {
+        "self_attn.q_proj": (hidden, queries),
+        "self_attn.k_proj": (hidden, keys),
+        "self_attn.v_proj": (hidden, keys),
+        "self_attn.o_proj": (queries, hidden),
+    }
+    mlp = {"mlp.gate_proj": (hidden, ffn), "mlp.up_proj": (hidden, ffn), "mlp.down_proj": (ffn, hidden)}
+    return attention if shape.experts else attention | mlp
+
+
+def names_layer(target: str, layer: str) -> bool:
+    """As in PEFT, a target is the last part, or parts, of a layer's dotted name."""
+    return f".{layer}".endswith(f".{target}")
+
+
+def lora_parameters(shape: Shape, lora: Lora) -> int:
+    """What the adapters add to `shape.parameters`. With any, they alone are trained. Every block has as many."""
+    widths = (
+        sum(sides)
+        for layer, sides in linear_layers(shape).items()
+        if not lora.targets or any(names_layer(target, layer) for target in lora.targets)
+    )
+    return shape.layers * lora.rank * sum(widths)
 
 
 def loss_chunk_tokens(vocab: int, hidden: int) -> int:

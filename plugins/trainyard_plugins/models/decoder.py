@@ -5,11 +5,12 @@ from torch import Tensor, nn
 
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.shape import Shape
-from trainyard_plugins.boxes import Placement
+from trainyard_plugins.boxes import Placement, TensorSource
 from trainyard_plugins.mesh import Mesh
 from trainyard_plugins.models.blueprint import Blueprint, Output
 from trainyard_plugins.models.experts import ExpertLinear, MixtureOfExperts
 from trainyard_plugins.models.layers import Attention, Embedding, Head, Positions, RMSNorm, SwiGLU, Weighted
+from trainyard_plugins.models.pretrained import decoder_weights
 from trainyard_plugins.models.seeded import SeededWeights
 from trainyard_plugins.tasks import IGNORED, Batch
 
@@ -63,6 +64,13 @@ class Decoder(nn.Module):
         return Output(None if self.is_last else x, sum(losses[1:], losses[0]) if losses else None)
 
 
+def _source(plan: Plan, full_shapes: dict[str, tuple[int, ...]]) -> TensorSource:
+    model = plan.config.model
+    if model.path and model.pretrained:
+        return decoder_weights(model.path, full_shapes)
+    return SeededWeights(plan.config.train.seed, full_shapes)
+
+
 def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
     shape, model = plan.shape, plan.config.model
     assert shape is not None
@@ -83,5 +91,5 @@ def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
                 split_by_ep=is_expert and mesh.expert.size > 1,
                 tied_across_stages=name == EMBEDDING and shape.tied and mesh.pipe.size > 1,
             )
-    source = SeededWeights(plan.config.train.seed, {part.name: part.full_shape for part in placements.values()})
+    source = _source(plan, {part.name: part.full_shape for part in placements.values()})
     return Blueprint(network, placements, source, list(network.layers.values()), same_path_on_all_ranks=True)

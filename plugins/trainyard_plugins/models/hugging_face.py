@@ -1,116 +1,99 @@
 """Any causal language model of transformers."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trainyard.config.sections.model import Model
-from trainyard.errors import Refused
-from trainyard.resolver.families import FAMILIES
+from trainyard.resolver.families import PROVEN_FAMILIES
 from trainyard.resolver.plan import Plan
-from trainyard_plugins.boxes import Box, TensorsInMemory, TensorSource
-from trainyard_plugins.mesh import Mesh
+from trainyard_plugins.boxes import Box
+from trainyard_plugins.mesh import Axis, Mesh
+from trainyard_plugins.models.architecture import from_config, load_config, parameters_on_meta, skeleton
 from trainyard_plugins.models.autotp import split_with_autotp
 from trainyard_plugins.models.blueprint import Blueprint, Output, persistent_buffers, whole_placements
+from trainyard_plugins.models.lora import WithNewAdapters, add_adapters, stored_name
 from trainyard_plugins.models.loss import Vocabulary, output_loss
-from trainyard_plugins.models.pretrained import PretrainedWeights, fetch, locate, weight_files
-from trainyard_plugins.seeds import derive_seed
+from trainyard_plugins.models.starting_weights import starting_weights
+from trainyard_plugins.models.unpacking import idle, unpack
 from trainyard_plugins.tasks import Batch, CausalLanguageModelling
 
+TASK = CausalLanguageModelling()
 
-class HuggingFaceNetwork(nn.Module):
+
+class PackedNetwork(nn.Module):
+    """For the proven families. transformers keeps documents apart by where their positions start again."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.task = model, CausalLanguageModelling()
-        self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        config, head = model.config, model.get_output_embeddings()
-        self.balances_experts = bool(getattr(config, "output_router_logits", False))
-        # Only in the families that we know are the logits the output layer's result and nothing more.
-        self.fuses_loss = config.model_type in FAMILIES and not self.balances_experts
-        if self.fuses_loss:
-            vocabulary = Vocabulary(len(head.weight), softcap=getattr(config, "final_logit_softcapping", None))
-            # As the layer's own forward, so that ZeRO stage 3 gathers its weight.
-            head.forward = lambda hidden, labels, weight: output_loss(hidden, head.weight, labels, weight, vocabulary)
+        self.model = model
+        head = model.get_output_embeddings()
+        vocabulary = Vocabulary(len(head.weight), softcap=getattr(model.config, "final_logit_softcapping", None))
+        # As the layer's own forward, so that ZeRO stage 3 gathers its weight.
+        head.forward = lambda hidden, labels, weight: output_loss(hidden, head.weight, labels, weight, vocabulary)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
-        inputs = {"input_ids": batch["input_ids"], "use_cache": False}
-        if self.takes_positions:  # transformers keeps documents apart by where their positions start again
-            inputs["position_ids"] = batch["position_ids"]
-        if self.fuses_loss:
-            hidden = self.model.base_model(**inputs).last_hidden_state
-            return Output(None, self.model.get_output_embeddings()(hidden, batch["labels"], loss_weight))
-        result = self.model(**inputs)
-        loss = self.task.loss_sum(result, batch)
-        if self.balances_experts and self.training:
-            loss = loss + result.aux_loss * (self.model.config.router_aux_loss_coef * self.task.count(batch))
+        model = self.model
+        result = model.base_model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
+        loss = model.get_output_embeddings()(result.last_hidden_state, batch["labels"], loss_weight)
+        if self.training and (router_logits := getattr(result, "router_logits", None)):
+            balancing_loss = vars(inspect.getmodule(model))["load_balancing_loss_func"]
+            imbalance = balancing_loss(router_logits, model.num_experts, model.num_experts_per_tok)
+            loss = loss + imbalance * (model.router_aux_loss_coef * TASK.count(batch))
         return Output(None, loss)
 
 
-def load_config(model: Model) -> Any:
-    file = fetch(model.path or "", "config.json")
-    try:
-        config = AutoConfig.from_pretrained(file and file.parent, trust_remote_code=False)
-    except Exception as error:
-        raise Refused(f"transformers cannot read the config of model.path: {str(error)[:400]}") from error
-    if model.dropout is not None:
-        for name, value in config.to_dict().items():
-            if name.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")) and isinstance(value, int | float):
-                setattr(config, name, model.dropout)
-    return config
+class UnpackedNetwork(nn.Module):
+    """For any other family. Many would attend, or carry a state, from one document into the next."""
 
+    def __init__(self, model: Any, in_step: Axis) -> None:
+        """The ranks of `in_step` must all run the model equally often."""
+        super().__init__()
+        self.model, self.in_step = model, in_step
 
-def from_config(config: Any) -> Any:
-    try:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    except ValueError as error:
-        raise Refused(f"model.path is not a causal language model: {str(error).splitlines()[0]}") from error
+    def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
+        parts = unpack(batch)
+        if self.in_step.size > 1:
+            most = torch.tensor(len(parts), device=batch["input_ids"].device)
+            dist.all_reduce(most, dist.ReduceOp.MAX, self.in_step.group)
+            parts += [idle(batch)] * (int(most) - len(parts))
+        return Output(None, torch.stack([self._loss_sum(part) for part in parts]).sum())
 
-
-@contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real: some, such as rotary frequencies, are computed and never saved."""
-
-    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(move):
-        yield
-
-
-def _weights(model: Any, plan: Plan) -> TensorSource:
-    asked = plan.config.model
-    if not asked.pretrained:
-        torch.manual_seed(derive_seed(plan.config.train.seed, "weights"))
-        return TensorsInMemory(from_config(model.config).state_dict())
-    files = PretrainedWeights(weight_files(asked.path or ""), model.base_model_prefix)
-    needed = dict(model.named_parameters()) | persistent_buffers(model)
-    if not files.lacks({name: tuple(tensor.shape) for name, tensor in needed.items()}):
-        return files
-    # transformers renames or merges these files' tensors as it loads them, which takes a whole copy.
-    try:
-        loaded, info = AutoModelForCausalLM.from_pretrained(
-            locate(asked.path or ""), dtype="auto", trust_remote_code=False, output_loading_info=True
-        )
-    except (OSError, RuntimeError) as error:
-        raise Refused(f"The weights of model.path cannot be loaded: {str(error)[:400]}") from error
-    if info["missing_keys"]:
-        raise Refused(f"The weights of model.path lack {sorted(info['missing_keys'])[0]}. Name a whole model.")
-    return TensorsInMemory(loaded.state_dict())
+    def _loss_sum(self, batch: Batch) -> Tensor:
+        result = self.model(input_ids=batch["input_ids"], use_cache=False)
+        loss = TASK.loss_sum(result, batch)
+        if self.training and (imbalance := getattr(result, "aux_loss", None)) is not None:
+            weight = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+            return loss + imbalance * (weight * TASK.count(batch))
+        return loss
 
 
 def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
-    with parameters_on_meta():
-        model = from_config(load_config(plan.config.model))
-    source, buffers = _weights(model, plan), persistent_buffers(model)
+    model, lora = skeleton(load_config(plan)), plan.config.lora
+    source, buffers = starting_weights(model, plan), persistent_buffers(model)
     for name, buffer in buffers.items():
         buffer.copy_(source.read(name, Box.whole(buffer.shape)))
+    if lora.rank:
+        with parameters_on_meta():
+            add_adapters(model, lora)
     placements = split_with_autotp(model, mesh.tensor) if mesh.tensor.size > 1 else whole_placements(model)
+    if lora.rank:
+        placements = {parameter: replace(part, name=stored_name(part.name)) for parameter, part in placements.items()}
+        source = WithNewAdapters(source, plan.config.train.seed, {p.name: p.full_shape for p in placements.values()})
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    known = model.config.model_type in FAMILIES
-    return Blueprint(HuggingFaceNetwork(model), placements, source, blocks, buffers, same_path_on_all_ranks=known)
+    if model.config.model_type in PROVEN_FAMILIES:
+        return Blueprint(PackedNetwork(model), placements, source, blocks, buffers, same_path_on_all_ranks=True)
+    network = UnpackedNetwork(model, mesh.data if plan.config.sharding.stage == 3 else Axis())
+    return Blueprint(network, placements, source, blocks, buffers)
+
+
+def plain_model(plan: Plan) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+    """An ordinary fp32 model on the CPU, with random weights, and its parameters by the names of their placements."""
+    model = from_config(load_config(plan))
+    if plan.config.lora.rank:
+        add_adapters(model, plan.config.lora)
+    return model, {stored_name(name): parameter for name, parameter in model.named_parameters()}

@@ -1,5 +1,6 @@
 """The decoder's layers. Each is born split: it declares its own box of the whole weight, on the meta device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -89,7 +90,13 @@ class Positions:
 
 
 def rotary_frequencies(shape: Shape, device: torch.device) -> Tensor:
-    return 1 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim)
+    frequencies = 1 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim)
+    slowed = frequencies / shape.rope_factor
+    if shape.rope_original_context is None:
+        return slowed
+    turns = frequencies * (shape.rope_original_context / (2 * math.pi))
+    kept = ((turns - shape.rope_low_turns) / (shape.rope_high_turns - shape.rope_low_turns)).clamp(0, 1)
+    return slowed.lerp(frequencies, kept)
 
 
 class Attention(nn.Module):

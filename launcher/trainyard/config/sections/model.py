@@ -7,6 +7,7 @@ OURS = Needs("the built-in decoder or model=hf, without model._target_", lambda 
 CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.model.is_custom)
 SHAPED = Needs("the built-in decoder without model.path", lambda c: c.model.is_built_in and not c.model.path)
 EXPERTS = Needs("model.experts above 0", lambda c: SHAPED.holds(c) and c.model.experts)
+ROUTED = Needs("the built-in decoder with experts", lambda c: c.model.is_built_in and (c.model.experts or c.model.path))
 FROM_PATH = Needs("model.path", lambda c: c.model.repository)
 ADAPTED = Needs("lora.rank above 0", lambda c: c.lora.rank)
 
@@ -34,7 +35,7 @@ class Model:
     tie_embeddings: bool = key(False, "Use the embedding as the output layer too.", LEARNING, SHAPED)
     experts: int = key(0, "Experts in each block; 0 is a dense MLP.", LEARNING, SHAPED, at_least=0)
     experts_per_token: int = key(2, "Experts that each token visits.", LEARNING, EXPERTS, at_least=1)
-    aux_loss_weight: float = key(0.01, "Weight of the load-balancing loss.", LEARNING, EXPERTS, at_least=0)
+    aux_loss_weight: float = key(0.01, "Weight of the load-balancing loss.", LEARNING, ROUTED, at_least=0)
     dropout: float | None = key(
         None, "Every dropout rate of the model. Unset: the model's own.", LEARNING, OURS, at_least=0, below=1
     )

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from trainyard.errors import did_you_mean, nearest
 from trainyard.resolver.draft import Draft, divisors
-from trainyard.resolver.families import context_length
-from trainyard.resolver.findings import ERROR, NOTE, Problem
+from trainyard.resolver.families import DECODER_FAMILIES, PROVEN_FAMILIES, context_length, decoder_gaps, family_shape
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Problem
 from trainyard.resolver.rules.rule import rule
+from trainyard.resolver.shape import linear_layers, names_layer
 
 
 @rule("model-path", keys=("model.kind", "model.path"))
@@ -17,8 +19,6 @@ def model_path(draft: Draft) -> Iterator[Problem]:
     if found is None:
         if model.kind == "hf":
             yield Problem("model=hf needs model.path: a name on the Hugging Face hub, or a folder.")
-    elif model.is_built_in:
-        yield Problem("The built-in decoder takes no model.path.", [{"model": "hf"}, {"~model.path": None}])
     elif found.problem:
         yield Problem(found.problem)
     elif found.unreachable:
@@ -31,6 +31,81 @@ def model_path(draft: Draft) -> Iterator[Problem]:
         yield Problem(f"{model.path} has no config.json that names a model_type, so it is not a model.")
     elif found.folder and model.pretrained and not any(n.endswith((".safetensors", ".bin")) for n in found.files):
         yield Problem(f"{model.path} holds a config, but no weights.", [{"model.pretrained": False}])
+    elif model.pretrained and found.config.get("quantization_config"):
+        yield Problem(f"The weights of {model.path} are quantised, and cannot be trained. Name the original model.")
+
+
+@rule("decoder-takes-model", keys=("model.kind", "model.path"))
+def decoder_takes_model(draft: Draft) -> Iterator[Problem]:
+    """model=llama computes what the model at model.path computes in transformers, or is refused."""
+    model, found = draft.config.model, draft.facts.model
+    if not (model.is_built_in and found and (family := found.config.get("model_type"))):
+        return
+    draft.require("data.seq_len", "model.dropout")
+    as_it_is = [{"model": "hf"}, {"model.kind": "hf"}]
+    if family not in DECODER_FAMILIES:
+        takes = ", ".join(DECODER_FAMILIES)
+        yield Problem(f"{model.path} is a {family} model, and the built-in decoder takes only {takes}.", as_it_is)
+    elif gaps := list(decoder_gaps(found.config, draft.config.data.seq_len)):
+        yield Problem(f"{model.path} has {' and '.join(gaps)}, which the built-in decoder has not.", as_it_is)
+    elif family_shape(found.config) is None:
+        yield Problem(f"The config.json of {model.path} does not state all of the model's sizes.", as_it_is)
+    elif found.config.get("attention_dropout") and model.dropout is None:
+        yield Problem(
+            f"{model.path} has dropout inside its attention. The built-in decoder has it on each layer's output, "
+            "at the rate model.dropout.",
+            [*as_it_is, {"model.dropout": 0}],
+        )
+    elif draft.was_set("model.aux_loss_weight") and not draft.shape.experts:
+        yield Problem(
+            f"model.aux_loss_weight has no effect here: {model.path} has no experts.",
+            [{"~model.aux_loss_weight": None}],
+            ("model.aux_loss_weight",),
+            WARNING,
+        )
+
+
+@rule("unproven-family", keys=("model.path",), severity=NOTE)
+def unproven_family(draft: Draft) -> Iterator[Problem]:
+    """Some families would attend across packed documents. One that is not proven not to gets each document alone."""
+    family = draft.facts.model and draft.facts.model.config.get("model_type")
+    if draft.config.model.is_hugging_face and family and family not in PROVEN_FAMILIES:
+        yield Problem(
+            f"A {family} model gets each packed document as a row of its own, and forms its full logits. "
+            "That is exact, and takes more time and memory."
+        )
+
+
+@rule("lora-model", keys=("lora.rank", "model.kind", "parallel.tp"))
+def lora_model(draft: Draft) -> Iterator[Problem]:
+    """PEFT adapts the whole layers of a Hugging Face model. ZeRO shards the result, and tp cannot."""
+    config = draft.config
+    if config.lora.rank and not config.model.is_hugging_face:
+        fixes = [{"model": "hf"}] if config.model.repository else []
+        yield Problem("LoRA needs model=hf.", [*fixes, {"lora.rank": 0}], ("lora.rank", "model.kind"))
+    elif config.lora.rank and config.parallel.tp > 1:
+        yield Problem(
+            "LoRA does not run with tp. ZeRO stage 3 shards the frozen weights too.",
+            [{"parallel.tp": 1}, {"parallel.tp": 1, "sharding.stage": 3}],
+            ("lora.rank", "parallel.tp"),
+        )
+
+
+@rule("lora-targets", keys=("lora.targets", "model.path"))
+def lora_targets(draft: Draft) -> Iterator[Problem]:
+    """Each target names a linear layer of the blocks. PEFT would pass over one that does not."""
+    lora = draft.config.lora
+    if not (lora.rank and draft.config.model.is_hugging_face):
+        return
+    layers = linear_layers(draft.shape)
+    names = list(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+    if wrong := [target for target in lora.targets if not any(names_layer(target, layer) for layer in layers)]:
+        meant = [nearest(target, names) if target in wrong else target for target in lora.targets]
+        yield Problem(
+            f"The blocks of this model have no linear layer {wrong[0]}.{did_you_mean(wrong[0], names)} "
+            f"They have {', '.join(names)}.",
+            [{"lora.targets": list(dict.fromkeys(filter(None, meant)))}],
+        )
 
 
 @rule("model-heads", keys=("model.hidden", "model.heads", "model.kv_heads"))

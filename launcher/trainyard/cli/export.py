@@ -1,0 +1,59 @@
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+from trainyard.cli.options import add_json_option, print_json
+from trainyard.errors import Refused
+from trainyard.resolver.plan import Plan
+from trainyard.runs.checkpoints import BEST, MANIFEST, find_checkpoint
+from trainyard.runs.folder import RunFolder
+from trainyard.versions import installed
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")
+    parser.add_argument("--adapter", action="store_true", help="LoRA adapters alone, not merged into the model")
+    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32, as trained")
+    parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the size of each file; default: 5")
+    add_json_option(parser)
+
+
+def run(arguments: Namespace) -> int:
+    if not 0 < arguments.shard_gb < 1e6:
+        raise Refused(f"--shard-gb is a size above 0, not {arguments.shard_gb:g}.")
+    try:
+        out = Path(arguments.out).expanduser().absolute()
+        plan, checkpoint = _find(arguments.run, arguments.best)
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise Refused(f"{out} exists, and export overwrites nothing. Name a new or empty folder.")
+    except (OSError, RuntimeError) as error:
+        raise Refused(f"RUN or OUT cannot be opened: {error}.") from error
+    if arguments.adapter and not plan.config.lora.rank:
+        raise Refused(f"{arguments.run} was trained without LoRA, so it has no adapters. Leave out --adapter.")
+    if not installed("transformers"):
+        raise Refused("export needs transformers. Install Trainyard with its hf extra: pip install '.[hf]'")
+    exporter = import_module("trainyard_plugins.export.exporter")
+    shard_bytes = int(arguments.shard_gb * 1e9)
+    done = exporter.export(plan, checkpoint, out, arguments.dtype, arguments.adapter, shard_bytes)
+    if arguments.json:
+        print_json({"ok": True, "dir": str(out), **asdict(done)})
+    else:
+        print(f"Wrote step {done.step} to {arguments.out}: {done.parameters:,} parameters in {arguments.dtype}.")
+        print(f"Load it with: {done.load_with}")
+    return 0
+
+
+def _find(name: str, best: bool) -> tuple[Plan, Path]:
+    named = RunFolder(name).path
+    is_checkpoint = (named / MANIFEST).is_file()
+    folder = RunFolder(named.parent.parent if is_checkpoint else named)
+    if not folder.plan.is_file():
+        raise Refused(f"There is no {folder.plan}. Name a run folder, or a checkpoint inside one.")
+    if best and is_checkpoint:
+        raise Refused(f"{name} is one checkpoint. Name the run folder, or leave out --best.")
+    if best and not (folder.checkpoints / BEST / MANIFEST).is_file():
+        raise Refused(f"{name} has no best checkpoint, which takes held-out data to find. Leave out --best.")
+    return Plan.load(folder.plan), find_checkpoint(folder.checkpoints / BEST if best else named).resolve()

@@ -1,0 +1,125 @@
+"""A run's whole tensors, one at a time, under the names that they have in transformers."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from trainyard.errors import Refused
+from trainyard.resolver.plan import Plan
+from trainyard.runs.checkpoints import find_checkpoint
+from trainyard_plugins.boxes import Box, TensorSource
+from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, Damaged
+from trainyard_plugins.checkpoints.sources import LayeredWeights
+from trainyard_plugins.engines.torch_optimizer import PREFIX
+from trainyard_plugins.models.blueprint import persistent_buffers
+from trainyard_plugins.models.lora import DOWN, UP, adapted_layers, alpha
+from trainyard_plugins.models.starting_weights import starting_weights
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    try:
+        (checkpoint := Checkpoint(path)).verify()
+    except Damaged as error:
+        raise Refused(f"{path} is damaged: {error}. Export another checkpoint.") from error
+    return checkpoint
+
+
+def model_shapes(checkpoint: Checkpoint) -> Shapes:
+    return {name: shape for name, shape in checkpoint.shapes.items() if not name.startswith(PREFIX)}
+
+
+class RunWeights:
+    """`model` is the skeleton, without adapters, of what is exported."""
+
+    def __init__(self, plan: Plan, checkpoint: Checkpoint, model: Any) -> None:
+        self.plan, self.model, self.checkpoints = plan, model, [checkpoint]
+        self.lora, self.buffers = plan.config.lora, persistent_buffers(model)
+        self.adapted = adapted_layers(model, self.lora) if self.lora.rank else {}
+        if self.adapted and (earlier := plan.config.train.init_from):  # it may hold the frozen weights
+            self.checkpoints.append(open_checkpoint(find_checkpoint(Path(earlier).expanduser())))
+        self.stored = LayeredWeights(self.checkpoints, self)
+        self._match(checkpoint)
+
+    @cached_property
+    def _start(self) -> TensorSource:
+        return starting_weights(self.model, self.plan)
+
+    def read(self, name: str, box: Box) -> Tensor:
+        """What no checkpoint holds. Only then are the original weights needed."""
+        return self._start.read(name, box)
+
+    @property
+    def base_is_published(self) -> bool:
+        """Whether the frozen weights are those at model.path."""
+        trained = {name for checkpoint in self.checkpoints for name in checkpoint.shapes}
+        return self.plan.config.model.pretrained and trained.isdisjoint(dict(self.model.named_parameters()))
+
+    def _match(self, checkpoint: Checkpoint) -> None:
+        """Every trained parameter is there with its shape, and nothing is left over."""
+        expected = self._adapter_shapes()
+        for name, parameter in () if self.adapted else self.model.named_parameters():
+            expected |= self._parts(name, tuple(parameter.shape)) if parameter.requires_grad else {}
+        found = {name: shape for name, shape in model_shapes(checkpoint).items() if name not in self.buffers}
+        for name in sorted(expected.keys() | found.keys()):
+            if expected.get(name) != found.get(name):
+                there, here = (list(shapes[name]) if name in shapes else "absent" for shapes in (found, expected))
+                raise Refused(
+                    f"{checkpoint.path} is not of the run's model: {name} is {there} in it, and {here} in the "
+                    "model. If the files at model.path have changed, put back those that the run had."
+                )
+
+    def _parts(self, name: str, shape: tuple[int, ...]) -> Shapes:
+        """The checkpoint's tensors that make up a parameter. The built-in decoder has its own names for experts."""
+        block, _, leaf = name.partition(".mlp.") if self.plan.config.model.is_built_in else (name, "", "")
+        if leaf == "experts.gate_up_proj":
+            half = (shape[0], shape[1] // 2, shape[2])
+            return {f"{block}.mlp.gate_proj.weight": half, f"{block}.mlp.up_proj.weight": half}
+        ours = {"experts.down_proj": "down_proj", "gate.weight": "router"}.get(leaf)
+        return {f"{block}.mlp.{ours}.weight" if ours else name: shape}
+
+    def _adapter_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for name, layer in self.adapted.items():
+            outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+            shapes |= {name + DOWN: (self.lora.rank, inputs), name + UP: (outputs, self.lora.rank)}
+        return shapes
+
+    def adapters(self) -> Iterator[tuple[str, Tensor]]:
+        for name, shape in self._adapter_shapes().items():
+            yield f"base_model.model.{name}", self.stored.read(name, Box.whole(shape))
+
+    def merged(self) -> Iterator[tuple[str, Tensor]]:
+        """In the form of the family's published files, which may join or split a block's parameters."""
+        for _, block in groupby(self.model.named_parameters(), key=lambda pair: _block_of(pair[0])):
+            tensors = {name: self._parameter(name, tuple(parameter.shape)) for name, parameter in block}
+            yield from revert_weight_conversion(self.model, tensors).items()
+
+    def saved_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        buffers = {name: self.checkpoints[0].read_whole(BUFFER, name) for name in self.buffers}
+        yield from revert_weight_conversion(self.model, buffers).items()
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        parts = [self.stored.read(part, Box.whole(size)) for part, size in self._parts(name, shape).items()]
+        values = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        path, _, leaf = name.rpartition(".")
+        if leaf != "weight" or path not in self.adapted:
+            return values
+        up, down = (
+            self.stored.read(path + end, Box.whole(self.checkpoints[0].shapes[path + end])) for end in (UP, DOWN)
+        )
+        change = (up @ down).mul_(alpha(self.lora) / self.lora.rank)
+        return values.float() + (change.T if isinstance(self.adapted[path], Conv1D) else change)
+
+
+def _block_of(name: str) -> str:
+    parts = name.split(".")
+    return ".".join(parts[: next((index + 1 for index, part in enumerate(parts) if part.isdigit()), len(parts))])

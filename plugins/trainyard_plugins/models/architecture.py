@@ -1,0 +1,113 @@
+"""A transformers model from its config alone."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainyard.errors import Refused
+from trainyard.resolver.families import LLAMA_LIKE, family_shape
+from trainyard.resolver.plan import Plan
+from trainyard.resolver.shape import Shape
+from trainyard_plugins.models.pretrained import fetch
+
+_DROPOUT_NAMES = ("dropout", "pdrop", "dropout_prob", "dropout_rate")
+
+
+def load_config(plan: Plan) -> Any:
+    """The config at model.path, with the run's dropout, and with the sizes of `plan.shape` where those differ."""
+    config = read_config(plan.config.model.path or "", plan.shape)
+    if (rate := plan.config.model.dropout) is not None:
+        for part in (config, config.get_text_config()):
+            for name, value in part.to_dict().items():
+                if name.endswith(_DROPOUT_NAMES) and type(value) in (int, float):
+                    setattr(part, name, rate)
+    return config
+
+
+def read_config(path: str, shape: Shape | None) -> Any:
+    if (file := fetch(path, "config.json")) is None:
+        raise Refused(f"{path} has no config.json. Check model.path.")
+    try:
+        stated = json.loads(file.read_text(encoding="utf-8-sig"))
+        if shape and (own := family_shape(stated)) and _sizes(own, own.family) != _sizes(shape, own.family):
+            return AutoConfig.for_model(**_resized(stated, shape))
+        return AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+    except Exception as error:
+        raise Refused(f"transformers cannot read the config of {path}: {str(error)[:400]}") from error
+
+
+def _sizes(shape: Shape, family: str) -> dict[str, Any]:
+    sizes = {"vocab_size": shape.vocab}
+    if family == "gpt2":
+        sizes |= {"n_layer": shape.layers, "n_embd": shape.hidden, "n_head": shape.heads, "n_inner": shape.ffn}
+        return sizes | {"n_positions": shape.context}
+    sizes |= {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "intermediate_size": shape.ffn,
+        "max_position_embeddings": shape.context,
+    }
+    if family in LLAMA_LIKE:
+        sizes |= {"num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
+    if shape.experts:
+        sizes |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.experts_per_token}
+    return sizes
+
+
+def _resized(stated: dict[str, Any], shape: Shape) -> dict[str, Any]:
+    resized = stated | _sizes(shape, stated["model_type"])
+    if kinds := stated.get("layer_types"):
+        resized["layer_types"] = kinds[: shape.layers]
+    if (stated.get("pad_token_id") or 0) >= shape.vocab:
+        resized["pad_token_id"] = None
+    return resized
+
+
+def decoder_config(shape: Shape, aux_loss_weight: float) -> Any:
+    """The built-in decoder as a Llama or, with experts, as a Mixtral."""
+    family = "mixtral" if shape.experts else "llama"
+    return AutoConfig.for_model(
+        family,
+        **_sizes(shape, family),
+        **({"router_aux_loss_coef": aux_loss_weight} if shape.experts else {}),
+        rms_norm_eps=shape.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
+        tie_word_embeddings=shape.tied,
+    )
+
+
+def experts_options(config: Any) -> dict[str, str]:
+    """transformers' default for experts, a grouped product, fails on rows that are no multiple of 16 bytes."""
+    is_unaligned = config.model_type == "mixtral" and (config.hidden_size % 8 or config.intermediate_size % 8)
+    return {"experts_implementation": "eager"} if is_unaligned else {}
+
+
+def from_config(config: Any) -> Any:
+    try:
+        options = experts_options(config)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
+    except ValueError as error:
+        raise Refused(f"model.path is not a causal language model: {str(error).splitlines()[0]}") from error
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real: some, such as rotary frequencies, are computed and never saved."""
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(move):
+        yield
+
+
+def skeleton(config: Any) -> Any:
+    """The model with no memory for its parameters."""
+    with parameters_on_meta():
+        return from_config(config)
