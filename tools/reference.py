@@ -1,14 +1,14 @@
 """Writes docs/keys.md and docs/rules.md from the schema and the rules: python tools/reference.py"""
 
-import inspect
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS, SECTIONS
 from trainyard.config.tree import ConfigTree
-from trainyard.resolver.catalogue import key_entry, rule_entry, section_summary
-from trainyard.resolver.rules import RULES, TOPICS
+from trainyard.resolver.catalogue import key_entry, rule_entries, section_summary
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `python tools/reference.py`. Edit the source, not this page. -->"
@@ -38,7 +38,7 @@ def _key_row(name: str) -> list[str]:
 
 def keys_page() -> Iterator[str]:
     yield from ("# Keys", NOTICE, "")
-    yield "A *learning* key changes the result, a *layout* key where the work is done, and an *operational* key neither."
+    yield "A *learning* key changes the result, a *layout* key where the work is done, an *operational* key neither."
     yield from ("A group's option may replace a default. `trainyard explain KEY` prints one entry.", "")
     tree = ConfigTree([], "config")
     for section in dict.fromkeys(name.partition(".")[0] for name in KEYS):
@@ -54,9 +54,8 @@ def rules_page() -> Iterator[str]:
     yield from ("# Rules", NOTICE, "")
     yield "An error refuses the run; a warning or a note does not. A rule may report a milder case at a lower severity."
     yield from ("`trainyard explain RULE` prints one entry.", "")
-    for topic in TOPICS:
-        yield from (f"## {(inspect.getdoc(topic) or '').splitlines()[0].rstrip('.')}", "")
-        entries = [rule_entry(rule) for rule in RULES if rule.check.__module__ == topic.__name__]
+    for topic, entries in groupby(rule_entries(), itemgetter("topic")):
+        yield from (f"## {topic}", "")
         rows = (
             [
                 _code([e["rule"]]),

@@ -21,7 +21,11 @@ def living_tensors():
 
 
 class PeakMeter(TorchDispatchMode):
-    """Follows every storage from the op that makes it until it is freed."""
+    """Follows every storage from the op that makes it until it is freed.
+
+    It cannot see what a kernel allocates and frees within one op. And under it autograd adds a tied
+    weight's two gradients out of place, which costs a copy that a run does not make.
+    """
 
     def __init__(self, existing):
         super().__init__()
@@ -68,8 +72,11 @@ def measure(plan) -> dict[str, int]:
 
         setattr(owner, name, noting)
 
-    if plan.config.sharding.stage == 1:  # whole gradients are held until they are reduced
+    # Stage 1 holds whole gradients until it begins to reduce them.
+    if plan.config.sharding.stage == 1 and not plan.wait_for_reduction:
         watch(engine.deepspeed.optimizer, "reduce_gradients", lambda: _gradients(trainer))
+    elif plan.config.sharding.stage == 1 and plan.batch.accumulation > 1:
+        watch(engine.deepspeed, "set_gradient_accumulation_boundary", lambda: _gradients(trainer))
     else:
         watch(engine.step, "run", lambda: [*_gradients(trainer), *engine.adapter.gradients()])
     with PeakMeter(tensor for tensor in living_tensors() if id(tensor.untyped_storage()) not in foreign) as meter:

@@ -42,7 +42,8 @@ def test_everything_can_be_explained(cli):
     for name, words in [*((r.name, r.reason) for r in RULES), *((k.name, k.info.doc) for k in KEYS.values())]:
         code, text, _ = cli("explain", name)
         assert code == 0 and "".join(words.split()) in "".join(text.split())
-    assert len(json.loads(cli("explain", "--json")[1])["rules"]) == len(RULES)
+    listed = {entry["rule"] for entry in json.loads(cli("explain", "--json")[1])["rules"]}
+    assert listed == {"unreadable-config", *(rule.name for rule in RULES)}
     assert "bf16" in cli("explain", "precision")[1]
 
 

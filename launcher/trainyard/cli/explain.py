@@ -8,8 +8,7 @@ from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS, SECTIONS
 from trainyard.config.tree import ConfigTree
 from trainyard.errors import Refused, did_you_mean
-from trainyard.resolver.catalogue import key_entry, rule_entry, section_summary
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.catalogue import key_entry, rule_entries, section_summary
 
 _ROLES = {
     "learning": "learning: it changes the result, so a resume must keep it",
@@ -33,12 +32,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _look_up(name: str | None) -> dict[str, Any]:
-    rules = {rule.name: rule for rule in RULES}
+    rules = {entry["rule"]: entry for entry in rule_entries()}
     if not name:
-        return {"keys": list(map(key_entry, KEYS.values())), "rules": list(map(rule_entry, RULES))}
+        return {"keys": list(map(key_entry, KEYS.values())), "rules": list(rules.values())}
     name = name.partition("=")[0].lstrip("+~")
     if name in rules:
-        return rule_entry(rules[name])
+        return rules[name]
     for key in KEYS.values():
         if name == key.name or (key.is_open and name.startswith(key.name + ".")):
             return key_entry(key)

@@ -126,6 +126,9 @@ def _closing_lines(report: Report, command: Sequence[str]) -> Iterator[str]:
     if not report.left_to_user:
         yield from (f"{start} This passes{_effect(report)}:", "", line)
         return
+    if report.draft is None:
+        yield f"{start} Correct that, and the rest can be checked."
+        return
     needed = ", ".join(dict.fromkeys(finding.rule for finding in report.left_to_user))
     yield f"{start} Only you can supply what {needed} asks for."
     if report.fix:

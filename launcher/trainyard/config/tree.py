@@ -20,7 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 # Beside launcher/ in a checkout, and inside the package in a wheel.
 BUILT_IN = _PACKAGE.parents[1] / "conf" if _PACKAGE.parent.name == "launcher" else _PACKAGE / "conf"
 RECIPES = "experiment"
-SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MAX_LOADS = 500  # defaults lists that include each other can multiply as aliases do
 
 
@@ -103,7 +103,7 @@ _EMPTY = OmegaConf.create({})
 
 
 def _stem(config_path: str) -> str:
-    return config_path.removesuffix(".yaml").removesuffix(".yml")
+    return config_path.rpartition(".")[0] if config_path.endswith(SUFFIXES) else config_path
 
 
 def _is(test: Any) -> bool:

@@ -25,7 +25,7 @@ def read_deepspeed_json(path: Path) -> dict[str, Any]:
                 *_, line = [1, *_lines_of(name, text)]
                 raise Refused(f"{path}:{line}: {name} is set twice. Keep one of them.")
             # To Hjson, a bare word such as True runs to the end of its line.
-            block[name] = value.rstrip(", ") if isinstance(value, str) else value
+            block[name] = value.rstrip(", ").strip() if isinstance(value, str) else value
         return block
 
     try:

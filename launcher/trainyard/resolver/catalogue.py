@@ -5,6 +5,7 @@ from typing import Any
 
 from trainyard.config.schema import SECTIONS, Key
 from trainyard.config.values import describe
+from trainyard.resolver.findings import UNREADABLE
 from trainyard.resolver.gpus import GPUS
 from trainyard.resolver.hatch.policy import TUNING
 from trainyard.resolver.rules import RULES
@@ -37,14 +38,21 @@ def key_entry(key: Key) -> dict[str, Any]:
     }
 
 
-def rule_entry(rule: Rule) -> dict[str, Any]:
+def _rule_entry(rule: Rule) -> dict[str, Any]:
     return {
         "rule": rule.name,
         "description": " ".join(rule.reason.split()),
         "severity": rule.severity.value,
         "keys": list(rule.keys),
         "waivable": rule.waivable,
+        "topic": (inspect.getdoc(inspect.getmodule(rule.check)) or "").partition("\n")[0].rstrip("."),
     }
+
+
+def rule_entries() -> list[dict[str, Any]]:
+    reason = "A file or an override that cannot be read stops the check, as nothing else could be judged."
+    unreadable = {"rule": UNREADABLE, "description": reason, "severity": "error", "keys": [], "waivable": False}
+    return [unreadable | {"topic": "Reading"}, *map(_rule_entry, RULES)]
 
 
 def section_summary(name: str) -> str:

@@ -8,7 +8,7 @@ from trainyard.config.overrides import merge_overrides
 from trainyard.config.validate import validate
 from trainyard.errors import Refused
 from trainyard.resolver.facts import Gatherer
-from trainyard.resolver.findings import ERROR, Finding
+from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
 from trainyard.resolver.repair import Repair
 from trainyard.resolver.report import Report
 from trainyard.resolver.resolve import Resolution, resolve
@@ -39,7 +39,7 @@ class Checker:
         try:
             resolution = self.resolve(overrides)
         except Refused as error:
-            unreadable = [Finding("unreadable-config", ERROR, str(error))]
+            unreadable = [Finding(UNREADABLE, ERROR, str(error))]
             return Report(list(overrides), unreadable, left_to_user=unreadable)
         repair = Repair(resolution, lambda fix: self.resolve([*overrides, *fix]))
         route = repair.whole_fix()

@@ -17,6 +17,7 @@ class Severity(StrEnum):
 
 
 ERROR, WARNING, NOTE = Severity
+UNREADABLE = "unreadable-config"  # the one finding that comes before any rule can run
 
 
 class Deferred(Sequence[Changes]):

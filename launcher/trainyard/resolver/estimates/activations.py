@@ -14,13 +14,21 @@ def _norm(work: Workload, readers: int) -> int:
 
 
 def _attention(work: Workload) -> int:
-    """For each token. The fused kernel keeps no matrix of scores."""
+    """For each token. A fused kernel keeps no matrix of scores."""
     shape = work.shape
     queries, keys = work.split(shape.heads) * shape.head_dim, work.split(shape.kv_heads) * shape.head_dim
-    if work.packs_documents and (work.on_gpu or not work.is_built_in):  # with a mask, KV heads are repeated
+    extra = (queries + keys) * _norm(work, 0) * (shape.family == "qwen3")  # its norm for each head
+    scores = work.split(shape.heads) * work.seq_len
+    if shape.family == "gemma2":  # no fused kernel caps the scores
+        extra += scores * (work.activation_bytes + FP32 + work.activation_bytes % FP32)
+    elif work.attention_dropout and not work.on_gpu:  # the CPU's fused kernel has no dropout
+        extra += scores * 3 * FP32
+    masked = work.packs_documents or shape.family == "gemma2"
+    if masked and (work.on_gpu or not work.is_built_in):  # with a mask, KV heads are repeated
         keys = queries
-    mask = work.seq_len * work.packs_documents
-    return (3 * queries + 2 * keys + mask) * work.activation_bytes + work.split(shape.heads) * FP32
+    # In NeoX, v is a view that keeps the unrotated q and k alive.
+    kept = 3 * queries + (4 if shape.family == "gpt_neox" else 2) * keys + work.seq_len * work.packs_documents
+    return kept * work.activation_bytes + work.split(shape.heads) * FP32 + extra
 
 
 def _mlp(work: Workload) -> int:

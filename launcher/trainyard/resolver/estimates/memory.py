@@ -1,8 +1,10 @@
 """The peak of tensor memory on the fullest device, and on the host."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from trainyard.resolver.estimates import activations
+from trainyard.resolver.estimates.buffers import transient_buffers
 from trainyard.resolver.estimates.state import State, checkpoint_bytes, state_bytes
 from trainyard.resolver.estimates.workload import Share, Workload
 
@@ -43,60 +45,44 @@ def device_memory(work: Workload) -> Memory:
 
 def stage_memory(work: Workload, share: Share) -> Memory:
     state = state_bytes(work, share)[0]
+    live, logits, buffers = max(_moments(work, share, state), key=sum)
+    if live < 0:  # what the other two hold lies partly where gradients will be
+        logits, buffers = max(0, logits + min(0, buffers + live)), max(0, buffers + live)
+    return Memory(state.weights, state.gradients, state.optimizer, max(0, live), logits, buffers)
+
+
+def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, int, int]]:
+    """Activations, logits and buffers beyond the state, at each moment of a step that can be its peak."""
+    stage, single_pass = work.sharding.stage, work.batch.accumulation == 1
     kept, flowing = activations.kept_bytes(work, share), activations.backward_bytes(work, share)
-    logits, buffers = activations.logits_bytes(work, share), _standing_buffers(work, share)
-    held = kept * activations.in_flight(work, share)
-    head_gradient = share.head * work.activation_bytes
-    reducing, last_reduction = _reduction_buffers(work, share)
-    absent = _absent_gradients(work, share, state)
-    moments = (  # activations, logits and buffers: in the loss, as backward begins, as it ends, in the reduction
-        (held - absent, logits, buffers + head_gradient),
-        (held - absent + flowing, 0, buffers + reducing + _gradient_in_passing(work, share, share.block // 3)),
-        (held - kept + flowing, 0, buffers + reducing + _gradient_in_passing(work, share, share.largest)),
-        (0, 0, buffers + last_reduction),
-    )
-    live, chunk, extra = max(moments, key=sum)
-    if live < 0:
-        chunk, extra = max(0, chunk + min(0, extra + live)), max(0, extra + live)
-    return Memory(state.weights, state.gradients, state.optimizer, max(0, live), chunk, extra)
+    held, extra = kept * activations.in_flight(work, share), transient_buffers(work, share)
+    # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.
+    absent = state.gradients * (stage in (1, 2) and single_pass)
+    head_gradient = share.head * work.activation_bytes  # formed in forward, with the loss
+    forward = extra.standing + extra.gathered + extra.buckets * (stage == 1 and not single_pass)
+    yield held - absent, activations.logits_bytes(work, share), forward + head_gradient
 
-
-def _absent_gradients(work: Workload, share: Share, state: State) -> int:
-    """Stages 1 and 2 make their gradients in backward. With one micro-batch none exist in forward."""
-    is_first_backward = work.batch.accumulation <= activations.in_flight(work, share) and work.degrees.pp == 1
-    return state.gradients if work.sharding.stage in (1, 2) and is_first_backward else 0
-
-
-def _gradient_in_passing(work: Workload, share: Share, elements: int) -> int:
-    """Autograd forms a whole gradient before it is added to the sum."""
-    adds_up = work.sharding.stage != 1 or work.batch.accumulation > 1 or work.precision.main_grad
-    return elements * work.weight_bytes * adds_up
-
-
-def _standing_buffers(work: Workload, share: Share) -> int:
-    zero, sharding = work.zero, work.sharding
-    if sharding.stage == 3:
-        ahead = zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"]
-        gathered = min(share.parameters, share.largest + min(ahead, zero["stage3_max_live_parameters"]))
-        return (gathered + zero["reduce_bucket_size"]) * work.weight_bytes
-    return share.largest * work.weight_bytes * sharding.offload_optimizer
-
-
-def _reduction_buffers(work: Workload, share: Share) -> tuple[int, int]:
-    """During backward, and in the reduction that follows it."""
-    stage, bucket = work.sharding.stage, work.zero["reduce_bucket_size"]
-    if stage == 0:
-        return 0, 0
-    message = min(share.parameters, max(bucket, share.largest)) * work.gradient_bytes  # copied to be sent
-    if stage == 3:
-        return message, message
-    buckets = bucket * (1 + work.zero["overlap_comm"]) * (work.gradient_bytes if stage == 1 else work.weight_bytes)
-    # The rank's own part of the sum is copied out of the buckets, beside the gradients that exist already.
-    own = work.shard(share) * work.gradient_bytes * (not work.sharding.offload_optimizer)
-    if stage == 1:
-        return buckets, buckets + message + own
-    own *= work.batch.accumulation > 1 and not work.precision.main_grad
-    return buckets + message + own, buckets + message + own
+    # A gradient is whole before it is added to the sum, or sent. A tied one waits for the embedding's.
+    adds_up = stage != 1 or not single_pass or work.precision.main_grad or work.zero["overlap_comm"]
+    waiting = head_gradient * (work.shape.tied and share.is_first)
+    backward = extra.standing + extra.buckets + waiting
+    matrix, largest = (size * work.weight_bytes * adds_up for size in (share.matrix, share.largest))
+    yield held + flowing - absent, 0, backward + extra.gathered + max(matrix, head_gradient * (not adds_up) - waiting)
+    sending = extra.sent_in_backward
+    if sending:
+        freed = kept * min(share.parameters, work.zero["reduce_bucket_size"]) // share.parameters
+        ready = backward + extra.gathered + matrix
+        yield held + flowing - freed, 0, ready + max(extra.message, extra.own_part)
+        yield max(held - kept, held - 2 * freed) + flowing, 0, ready + extra.message + extra.own_part
+        if share.head > work.zero["reduce_bucket_size"]:  # too large for a bucket, so it goes at once
+            yield (
+                held,
+                0,
+                backward + extra.gathered + head_gradient - waiting + max(extra.largest_message, extra.own_part),
+            )
+    yield held - kept, 0, backward + largest + sending * (extra.own_part + extra.largest_message)
+    if stage == 1 and not sending:  # each gradient is freed as it enters the bucket
+        yield 0, 0, extra.standing + max(extra.message, extra.own_part + extra.message * work.precision.main_grad)
 
 
 def host_memory(work: Workload) -> HostMemory:

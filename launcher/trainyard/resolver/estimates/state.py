@@ -16,13 +16,22 @@ class State:
         return self.weights + self.gradients + self.optimizer
 
 
+def holds_only_own_gradients(work: Workload) -> bool:
+    """Stage 1 keeps whole gradients until it sends them, which with overlap and one micro-batch is at once."""
+    at_once = work.zero["overlap_comm"] and work.batch.accumulation == 1
+    return work.sharding.stage >= 2 or (work.sharding.stage == 1 and at_once)
+
+
 def state_bytes(work: Workload, share: Share) -> tuple[State, State]:
     """On one rank's device, and on the host for it."""
     sharding, shard = work.sharding, work.shard(share)
-    updated, with_gradient, resident = (shard if sharding.stage >= lowest else share.parameters for lowest in (1, 2, 3))
+    updated, with_gradient, resident = (
+        shard if is_sharded else share.parameters
+        for is_sharded in (sharding.stage >= 1, holds_only_own_gradients(work), sharding.stage == 3)
+    )
     weights, gradients = resident * work.weight_bytes, with_gradient * work.gradient_bytes
-    # In fp32 the masters are the weights, unless stage 3 or offload keeps them apart.
-    has_masters = work.weight_bytes < FP32 or sharding.offload_optimizer or sharding.stage == 3
+    # In fp32 the masters are the weights, unless offload keeps them apart.
+    has_masters = work.weight_bytes < FP32 or sharding.offload_optimizer or (sharding.offload_param and work.on_gpu)
     optimizer = updated * FP32 * (has_masters + work.moments)
     if sharding.offload_optimizer != sharding.offload_param:
         optimizer += updated * work.weight_bytes
@@ -33,7 +42,7 @@ def state_bytes(work: Workload, share: Share) -> tuple[State, State]:
     if sharding.stage == 3:
         return State(weights - host_weights, 0, 0), State(host_weights, gradients, optimizer)
     separate_sum = work.gradient_bytes > work.weight_bytes  # main_grad adds up on the device
-    on_device = gradients if sharding.stage == 1 or separate_sum else 0
+    on_device = gradients if separate_sum or not holds_only_own_gradients(work) else 0
     adds_on_host = sharding.stage == 2 and work.batch.accumulation > 1 and not separate_sum
     return State(weights, on_device, 0), State(0, shard * (FP32 + adds_on_host * work.weight_bytes), optimizer)
 

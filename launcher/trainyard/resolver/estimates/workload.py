@@ -32,7 +32,8 @@ class Share:
     experts: int  # those that ep shares out
     block: int
     head: int  # 0 before the last stage
-    largest: int  # single tensor
+    matrix: int  # the largest tensor of a block
+    largest: int  # of the stage
 
     @property
     def parameters(self) -> int:
@@ -49,7 +50,8 @@ class Workload:
     batch: BatchSizes
     seq_len: int
     packs_documents: bool  # rows hold several, so attention takes a mask
-    dropout: bool
+    dropout: bool  # on the residual stream
+    attention_dropout: bool
     recompute: bool
     precision: Precision
     sharding: Sharding
@@ -69,7 +71,8 @@ class Workload:
             batch=draft.batch,
             seq_len=config.data.seq_len,
             packs_documents=config.data.kind != "sample",
-            dropout=bool(config.model.dropout),
+            dropout=_drops(draft, "resid_pdrop", "hidden_dropout"),
+            attention_dropout=bool(draft.facts.model) and _drops(draft, "attn_pdrop", "attention_dropout"),
             recompute=config.train.recompute,
             precision=config.precision,
             sharding=config.sharding,
@@ -113,12 +116,12 @@ class Workload:
     @cached_property
     def shares(self) -> list[Share]:
         """Of the stages that can be the fullest or the slowest: the last, and the first of each depth."""
-        last = len(self.stage_layers) - 1
-        stages = {0, last, *(self.stage_layers.index(count) for count in set(self.stage_layers))}
-        return [self._share(stage, stage == last) for stage in sorted(stages)]
+        stages = {self.degrees.pp - 1, *(self.stage_layers.index(count) for count in set(self.stage_layers))}
+        return list(map(self.share, sorted(stages)))
 
-    def _share(self, stage: int, is_last: bool) -> Share:
-        shape, layers, is_first = self.shape, self.stage_layers[stage], stage == 0
+    def share(self, stage: int) -> Share:
+        shape, layers = self.shape, self.stage_layers[stage]
+        is_first, is_last = stage == 0, stage == self.degrees.pp - 1
         local_experts = -(-shape.experts // self.degrees.ep)
         matrix = shape.hidden * self.split(shape.ffn) * max(local_experts, 1)
         mlp = shape.mlp_matrices * matrix
@@ -127,8 +130,17 @@ class Workload:
         embeddings = (is_first or is_last) if shape.tied else is_first + is_last
         experts = layers * mlp if self.degrees.ep > 1 else 0
         dense = layers * block - experts + embeddings * embedding + is_last * shape.outer_extra
-        largest = max(matrix, self.split(shape.heads * shape.head_dim) * shape.hidden, embedding * bool(embeddings))
-        return Share(stage, layers, is_first, is_last, dense, experts, block, embedding * is_last, largest)
+        matrix = max(matrix, self.split(shape.heads * shape.head_dim) * shape.hidden)
+        largest = max(matrix, embedding * bool(embeddings))
+        return Share(stage, layers, is_first, is_last, dense, experts, block, embedding * is_last, matrix, largest)
+
+
+def _drops(draft: Draft, *rates: str) -> bool:
+    """`rates` are the names of one dropout rate in Hugging Face configs."""
+    if draft.config.model.dropout is not None or not draft.facts.model:
+        return bool(draft.config.model.dropout)
+    stated = [draft.facts.model.config[name] for name in rates if name in draft.facts.model.config]
+    return any(stated) if stated else draft.shape.family == "gpt2"
 
 
 def moment_count(draft: Draft) -> int:

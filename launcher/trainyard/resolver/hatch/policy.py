@@ -72,7 +72,7 @@ _METRICS = "each step and its times are in the run's metrics.jsonl"
 
 # Harmless, and without effect. They are not passed on.
 INERT = {
-    "activation_checkpointing": "it tunes a checkpoint function that no model here calls. train.recompute=true saves memory",
+    "activation_checkpointing": "it tunes a function that no model here calls. train.recompute=true saves memory",
     "steps_per_print": _METRICS,
     "wall_clock_breakdown": _METRICS,
     ZERO + "allgather_partitions": _UNREAD,

@@ -1,0 +1,68 @@
+"""What DeepSpeed allocates to move weights and gradients."""
+
+from dataclasses import dataclass
+
+from trainyard.resolver.estimates.state import holds_only_own_gradients
+from trainyard.resolver.estimates.workload import Share, Workload
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Bytes on one device."""
+
+    standing: int = 0  # for the whole run
+    gathered: int = 0  # stage 3's whole weights, at most
+    buckets: int = 0  # from the start of backward
+    message: int = 0  # copies of a bucket while it is sent
+    largest_message: int = 0  # the same for a tensor that is too large for one
+    own_part: int = 0  # the rank's slice of a reduction, beside the gradients that it has already
+    sent_in_backward: bool = False
+
+
+def transient_buffers(work: Workload, share: Share) -> Buffers:
+    if work.sharding.stage == 0:  # reduced in place
+        return Buffers()
+    return _stage_3(work, share) if work.sharding.stage == 3 else _stages_1_and_2(work, share)
+
+
+def _stages_1_and_2(work: Workload, share: Share) -> Buffers:
+    sharding, bucket, overlap = work.sharding, work.zero["reduce_bucket_size"], work.zero["overlap_comm"]
+    message = min(share.parameters, bucket) * work.gradient_bytes * (work.degrees.dp > 1)
+    on_device = work.gradient_bytes * (not sharding.offload_optimizer)
+    overhang = _overhang(work, share) * on_device
+    own_part = work.shard(share) * on_device + overhang
+    if holds_only_own_gradients(work):  # then only a later micro-batch needs a second slice
+        own_part = overhang + own_part * (work.batch.accumulation > 1 and not work.precision.main_grad)
+    elif overlap:  # what is sent is freed
+        own_part, message = max(0, own_part - bucket * work.gradient_bytes), 0
+    return Buffers(
+        standing=share.largest * work.weight_bytes * sharding.offload_optimizer,
+        buckets=bucket * (1 + overlap) * (work.gradient_bytes if sharding.stage == 1 else work.weight_bytes),
+        message=message,
+        largest_message=share.largest * work.gradient_bytes * (work.gradient_bytes > work.weight_bytes),
+        own_part=own_part,
+        sent_in_backward=sharding.stage == 2 or overlap,
+    )
+
+
+def _overhang(work: Workload, share: Share) -> int:
+    """A rank keeps the whole gradient of a tensor that reaches into its slice. Its two ends cut one each."""
+    if work.precision.main_grad or work.degrees.dp == 1:
+        return 0
+    return max(0, share.largest - work.shard(share)) + min(share.matrix, share.parameters - work.shard(share))
+
+
+def _stage_3(work: Workload, share: Share) -> Buffers:
+    zero = work.zero
+    # Each layer prefetches one more bucket, until the limit on live parameters stops it.
+    prefetch, limit = zero["stage3_prefetch_bucket_size"], zero["stage3_max_live_parameters"]
+    gathered = max(limit, share.largest + min(prefetch, limit)) if prefetch else share.largest
+    # Gloo's reduce-scatter works on a copy of its input.
+    copies = (not work.on_gpu) + (work.gradient_bytes > work.weight_bytes)
+    return Buffers(
+        standing=zero["reduce_bucket_size"] * work.gradient_bytes,
+        gathered=min(share.parameters, gathered) * work.weight_bytes,
+        message=min(share.parameters, zero["reduce_bucket_size"]) * work.gradient_bytes * (1 + (not work.on_gpu)),
+        largest_message=share.largest * work.gradient_bytes * copies,
+        sent_in_backward=True,
+    )

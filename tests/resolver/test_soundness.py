@@ -1,0 +1,87 @@
+"""What the check accepts, trains."""
+
+import math
+
+import pytest
+import torch
+
+from tests.resolver.random_configs import accepted_config
+from tests.support.plans import SMALL, plan_for
+from tests.support.ranks import on_ranks
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.hatch.policy import TUNING, ZERO
+from trainyard_plugins.trainer import Trainer
+
+CONFIGS, IN_CI = 200, 20
+
+
+def two_steps(plan):
+    trainer = Trainer(plan)
+    before = torch.cat([slab.master for slab in trainer.engine.adapter.slabs])
+    records = [trainer.step(), trainer.step()]
+    moved = not torch.equal(before, torch.cat([slab.master for slab in trainer.engine.adapter.slabs]))
+    trainer.close()
+    return records, moved
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=pytest.mark.slow if seed < IN_CI else pytest.mark.matrix) for seed in range(CONFIGS)],
+)
+def test_an_accepted_config_trains_two_steps(seed):
+    overrides = accepted_config(seed, Checker(launching=True))
+    print("trainyard train", *overrides)
+    plan = plan_for(*overrides)
+
+    ranks = on_ranks(plan.world_size, two_steps, plan)
+
+    assert any(moved for _, moved in ranks)
+    for records, _ in ranks:
+        assert [record["loss"] for record in records] == [record["loss"] for record in ranks[0][0]]
+        assert all(math.isfinite(record["loss"]) and not record["skipped"] for record in records)
+
+
+TUNED = {
+    2: {
+        ZERO + "reduce_bucket_size": 700,
+        ZERO + "use_multi_rank_bucket_allreduce": False,
+        ZERO + "round_robin_gradients": True,
+        "dump_state": True,
+    },
+    3: {
+        ZERO + "sub_group_size": 1000,
+        ZERO + "stage3_prefetch_bucket_size": 100,
+        ZERO + "stage3_param_persistence_threshold": 2000,
+        ZERO + "stage3_model_persistence_threshold": 3000,
+        ZERO + "stage3_max_live_parameters": 0,
+        ZERO + "stage3_max_reuse_distance": 0,
+        ZERO + "stage3_allgather_sequential": True,
+        ZERO + "offload_optimizer.pin_memory": True,
+        ZERO + "offload_param.pin_memory": True,
+        "comms_logger.enabled": True,
+        "comms_logger.verbose": True,
+    },
+}
+
+
+def two_steps_then_quiet(plan):
+    import deepspeed.comm
+
+    try:
+        return two_steps(plan)
+    finally:
+        deepspeed.comm.configure(enabled=False, verbose=False)  # the logger outlives its engine
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_tuning_keys_leave_the_update_as_it_is(stage):
+    assert {name for values in TUNED.values() for name in values} == set(TUNING)
+    base = [*SMALL, "cluster.procs_per_node=2", f"sharding.stage={stage}", "batch.accumulation=2", "optimizer=sgd"]
+    base += ["sharding.offload_optimizer=true", "sharding.offload_param=true"] * (stage == 3)
+    tuning = [f"deepspeed.{name}={value}" for name, value in TUNED[max(stage, 2)].items()]
+
+    plain, tuned = (on_ranks(2, two_steps_then_quiet, plan_for(*asked))[0][0] for asked in (base, base + tuning))
+
+    for name in ("loss", "grad_norm"):
+        assert [record[name] for record in tuned] == pytest.approx([record[name] for record in plain], rel=1e-6)
