@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,7 +66,7 @@ def build_mesh(degrees: Degrees, device: str) -> Mesh:
     return Mesh(
         device=torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device("cpu"),
         world=Axis(rank, size, dist.group.WORLD),
-        host=Axis(rank, size, dist.new_group(backend="gloo")),
+        host=Axis(rank, size, _host_group()),
         data=data,
         tensor=_axis(grid, 2, even_if_alone=True),
         pipe=_axis(grid, 0),
@@ -75,11 +76,22 @@ def build_mesh(degrees: Degrees, device: str) -> Mesh:
     )
 
 
+@cache
+def group_of(ranks: tuple[int, ...]) -> Any:
+    """A collective. One group for each set of ranks: every group costs a thread or a communicator."""
+    return dist.new_group(list(ranks))
+
+
+@cache
+def _host_group() -> Any:
+    return dist.new_group(backend="gloo")
+
+
 def _axis(grid: Tensor, dim: int, even_if_alone: bool = False) -> Axis:
     mine = Axis()
     if grid.shape[dim] > 1 or even_if_alone:
         for ranks in grid.movedim(dim, -1).flatten(0, -2).tolist():
-            group = dist.new_group(ranks)
+            group = group_of(tuple(ranks))
             if dist.get_rank() in ranks:
                 mine = Axis(ranks.index(dist.get_rank()), len(ranks), group)
     return mine

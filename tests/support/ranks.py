@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 HANG_SECONDS = 240
-CALLS_PER_POOL = 60  # DeepSpeed never frees the groups that a pipeline creates
+CALLS_PER_POOL = 100  # hooks keep part of every engine alive
 PRELOADED = ["tests.support.preload"]
 
 _pools = {}

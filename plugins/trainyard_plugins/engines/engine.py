@@ -42,7 +42,8 @@ class DeepSpeedEngine:
         patches.start_deepspeed(mesh)
         allocate(blueprint, weights, plan, mesh)
         self.objective = Objective(blueprint, plan, mesh)
-        self.deepspeed = self._initialize()
+        with patches.building_our_engine():
+            self.deepspeed = self._initialize()
         patches.never_divide_gradients(self.deepspeed)
         stage = plan.config.sharding.stage
         self.adapter: Adapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
@@ -67,9 +68,8 @@ class DeepSpeedEngine:
             model = PipelineModule([model] * mesh.pipe.size, topology=topology, partition_method="uniform")
         else:
             unit = patches.ModelParallelUnit(mesh)
-        with patches.building_our_engine():
-            config = copy.deepcopy(self.plan.deepspeed)
-            return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=unit)[0]
+        config = copy.deepcopy(self.plan.deepspeed)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=unit)[0]
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         trained: list[Any] = [parameter for parameter in self.placements if parameter.requires_grad]

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import deepspeed
@@ -15,7 +15,7 @@ from torch import nn
 
 from trainyard.errors import Refused
 from trainyard.versions import deepspeed_problem
-from trainyard_plugins.mesh import Mesh
+from trainyard_plugins.mesh import Mesh, group_of
 
 
 class ModelParallelUnit:
@@ -65,20 +65,23 @@ def start_deepspeed(mesh: Mesh) -> None:
 def building_our_engine() -> Iterator[None]:
     """Leaves DeepSpeed's ZeRO wrappers or none, in place of its five, and no broadcast of the weights.
 
-    The other three wrappers exist for their steps, which we replace. Each rank reads its own weights.
+    The other three wrappers exist for their steps, which we replace. Each rank reads its own weights,
+    and a pipeline reuses the process groups that the mesh has made.
     """
-    replacements = {
-        "_do_optimizer_sanity_check": lambda engine, _: ZERO_OPTIMIZATION if engine.zero_optimization() else None,
-        "_broadcast_model": lambda engine: None,
-    }
-    originals = {name: getattr(DeepSpeedEngine, name) for name in replacements}
-    try:
-        for name, replacement in replacements.items():
-            setattr(DeepSpeedEngine, name, replacement)
+    replacements: list[tuple[Any, str, Any]] = [
+        (
+            DeepSpeedEngine,
+            "_do_optimizer_sanity_check",
+            lambda e, _: ZERO_OPTIMIZATION if e.zero_optimization() else None,
+        ),
+        (DeepSpeedEngine, "_broadcast_model", lambda engine: None),
+        (deepspeed.comm, "new_group", lambda ranks: group_of(tuple(ranks))),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         yield
-    finally:
-        for name, original in originals.items():
-            setattr(DeepSpeedEngine, name, original)
 
 
 def take_over_pipeline_step(engine: Any, reduce_tied: Callable[[], None]) -> None:
