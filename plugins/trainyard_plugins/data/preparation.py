@@ -45,7 +45,8 @@ class _RowFile:
 
 
 def write_rows(config: Config, facts: DataFacts, folder: Path) -> None:
-    data, tokenizer = config.data, load_tokenizer(tokenizer_name(config))
+    data = config.data
+    tokenizer = load_tokenizer(tokenizer_name(config), needs_template=data.kind == "chat" and not data.chat_template)
     documents = documents_of(data, tokenizer)
     counts, source_rows = list[RecordCounts](), list[int]()
     with (

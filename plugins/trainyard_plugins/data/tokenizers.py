@@ -73,16 +73,19 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, needs_template: bool) -> None:
         from trainyard_plugins.data.tokenizer_files import load_directly, load_with_transformers
 
         try:
-            self.backend, self.named_tokens, self.chat_template = load_directly(name) or load_with_transformers(name)
+            loaded = load_directly(name)
+            if not loaded or (needs_template and not loaded.chat_template):  # its file may not be downloaded yet
+                loaded = load_with_transformers(name)
         except ModuleNotFoundError as error:
             raise Refused(f"The tokenizer {name} needs {error.name}. Run: pip install 'trainyard[hf]'") from error
         except Exception as error:  # these libraries raise the plain Exception too
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise Refused(f"The tokenizer {name} cannot be loaded: {cause}. Name one in data.tokenizer.") from error
+        self.backend, self.named_tokens, self.chat_template = loaded
         backend = self.backend
         backend.no_truncation()
         backend.no_padding()
@@ -114,5 +117,5 @@ class HuggingFaceTokenizer:
         return self.backend.decode(list(tokens), skip_special_tokens=False)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+def load_tokenizer(name: str, needs_template: bool = False) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name, needs_template)

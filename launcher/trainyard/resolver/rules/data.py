@@ -79,6 +79,22 @@ def data_format(draft: Draft) -> Iterator[Problem]:
             yield Problem(message, [{"data.encoding": None}], ("data.encoding",))
 
 
+@rule("data-option-unused", keys=("data.path",), severity=WARNING)
+def data_option_unused(draft: Draft) -> Iterator[Problem]:
+    """A key that says how to read one format changes nothing when no file has that format."""
+    config, found = draft.config, draft.facts.data
+    formats = {file_format(file) for file in (*found.files, *found.held_out_files)}
+    unused = {
+        "data.column": formats <= {"npy", "bin"} or (formats == {"text"} and config.data.kind == "text"),
+        "data.encoding": formats <= {"npy", "bin", "parquet"},
+        "data.token_dtype": "bin" not in formats,
+    }
+    for name, is_unused in unused.items():
+        if formats and is_unused and config[name] and config.has_effect(name):
+            message = f"{name} has no effect on files that are read as {' or '.join(sorted(formats))}."
+            yield Problem(message, [{f"~{name}": None}], (name, "data.path"))
+
+
 @rule("chat-template", keys=("data.chat_template",))
 def chat_template(draft: Draft) -> Iterator[Problem]:
     """A chat template other than the tokenizer's is `plain`, or a file."""
@@ -118,9 +134,7 @@ def _why_no_sample(draft: Draft, source: int) -> str:
         return f"No answer starts within {seq_len} tokens; the longest record has {counts.longest}. Raise data.seq_len."
     if counts.records == counts.skipped:
         return "It is empty, or none of its records has anything to learn from. Name other files."
-    if counts.left_over_tokens:
-        return f"It does not fill one sequence of {seq_len} tokens. Add text, or lower data.seq_len."
-    return "All of it is held out. Add data, or lower data.eval_fraction."
+    return f"It does not fill one sequence of {seq_len} tokens. Add text, or lower data.seq_len."
 
 
 @rule("enough-data", keys=("data.path", "data.seq_len", "batch.global_size"))
@@ -133,7 +147,9 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
         samples = (found.most_tokens - 1) // data.seq_len
     else:
         return
-    if samples == 0 and found.prepared:
+    if samples == 0 and found.prepared and data.eval_fraction and found.prepared.held_out_samples:
+        yield Problem("The data gives no sample. All of it is held out. Add data, or lower data.eval_fraction.")
+    elif samples == 0 and found.prepared:
         yield Problem(f"The data gives no sample. {_why_no_sample(draft, 0)}")
     elif samples == 0:
         yield Problem(f"The data does not fill one sequence of {data.seq_len} tokens. Add text, or lower data.seq_len.")

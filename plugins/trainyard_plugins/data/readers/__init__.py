@@ -16,7 +16,7 @@ from trainyard_plugins.data.readers.delimited import read_delimited
 from trainyard_plugins.data.readers.json_values import read_json_values
 from trainyard_plugins.data.readers.parquet import read_parquet
 from trainyard_plugins.data.readers.plain import read_plain
-from trainyard_plugins.data.records import Record
+from trainyard_plugins.data.records import Record, useful_fields
 
 
 def read_records(file: Path, data: Data, advance: Advance) -> Iterator[Record]:
@@ -45,8 +45,8 @@ def _records(file: Path, raw: BinaryIO, data: Data) -> Iterator[Record]:
         text = as_text(file, stream, None if data.kind == "sample" else data.encoding)
         if form in ("csv", "tsv"):
             yield from read_delimited(file, text, data)
-        elif form == "text" and data.kind in ("sample", "text") and not (data.kind == "text" and data.column):
+        elif form == "text" and data.kind in ("sample", "text"):
             yield from read_plain(file, text)
         else:
-            yield from read_json_values(file, text, one_a_line=form != "json")
+            yield from read_json_values(file, text, useful_fields(data), one_a_line=form != "json")
         text.detach()  # or it would close the file, whose position is still to be read

@@ -44,23 +44,32 @@ def _split(line: str, separator: str) -> list[str]:
     return [plain_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
 def _find_header(file: Path, text: TextIO, data: Data) -> tuple[int, list[str], str, bool] | None:
     """Its line, its names, its separator, and whether a space follows each separator. None for a blank file."""
     wanted = {*main_fields(data), *(ANSWER_FIELDS if data.kind == "chat" and not data.column else ())}
-    passed: list[tuple[int, list[str]]] = []
+    passed: list[tuple[int, str]] = []
     for number, line in enumerate(iter(lambda: text.readline(1 << 16), ""), 1):
         splits = {separator: _split(line, separator) for separator in SEPARATORS}
         if fitting := [separator for separator, names in splits.items() if not wanted.isdisjoint(names)]:
             separator = max(fitting, key=lambda candidate: len(splits[candidate]))
             names = splits[separator]
+            # A title is narrower than the header. Anything else is the header, and this line a row that looks like one.
+            if any(_filled(_split(above, separator)) >= _filled(names) > 1 for _, above in passed):
+                break
             if twice := next((name for name in sorted(wanted) if names.count(name) > 1), None):
                 raise Refused(f"{file}:{number}: two columns are named {twice}. Rename one.")
             spaced = f"{separator} " in line and line.count(f"{separator} ") == line.count(separator)
             return number, names, separator if len(names) > 1 else _NO_SEPARATOR, spaced
         if line.strip():
-            passed.append((number, max(splits.values(), key=len)))
+            passed.append((number, line))
         if len(passed) > _MOST_LINES_ABOVE_HEADER:
             break
     if passed:
-        raise Refused(f"{file}:{passed[0][0]}: in the header {lacks_field(passed[0][1], data)}")
+        number, line = passed[0]
+        names = max((_split(line, separator) for separator in SEPARATORS), key=len)
+        raise Refused(f"{file}:{number}: in the header {lacks_field(names, data)}")
     return None

@@ -2,33 +2,36 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TextIO
 
 from trainyard.errors import Refused
-from trainyard_plugins.data.records import Record
+from trainyard_plugins.data.records import Record, plain_name
 
 BLOCK_CHARACTERS = 1 << 20
 _LOOKAHEAD = 4096
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # marks are left inside by joining files, and Ctrl-Z by old editors
-_WRAPPER = re.compile(
-    r"""\{ (?: \s* "[^"]*" \s* : \s* (?: "[^"]*" | [\w.+-]+ ) \s* , )*
-        \s* "(?:data|records|rows|items|examples|instances|train)" \s* : \s* (?= \[ \s* \{ )""",
-    re.VERBOSE | re.IGNORECASE,
-)
+_NAME = re.compile(r'"([^"]*)"\s*:')
+_SCALAR_FIELD = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
+_LIST_FIELD = r'\s*"(?:data|records|rows|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)'
+_WRAPPER = re.compile(rf"\{{(?:{_SCALAR_FIELD},)*{_LIST_FIELD}", re.IGNORECASE)
+_WRAPPER_END = re.compile(rf"(?:,{_SCALAR_FIELD})*\}}")
 _TOKEN_LIST = re.compile(r"\[\s*\d")
 _MESSAGE_LIST = re.compile(r'\[\s*\{[^{}]*?"(role|from)"\s*:', re.IGNORECASE)
 _DECODER = json.JSONDecoder()
 
 
-def read_json_values(file: Path, text: TextIO, one_a_line: bool) -> Iterator[Record]:
+def read_json_values(file: Path, text: TextIO, fields: Collection[str], one_a_line: bool) -> Iterator[Record]:
+    """An object that has none of `fields` may wrap the list of records, as in {"data": [...]}."""
     cursor = _Cursor(file, text)
-    if cursor.peek() == "{" and (wrapper := cursor.match(_WRAPPER)):
+    wrapper = None if one_a_line or cursor.peek() != "{" else cursor.match(_WRAPPER)
+    if wrapper and not any(plain_name(name) in fields for name in _NAME.findall(wrapper[0])):
         cursor.move_to(wrapper.end())
         yield from _elements(cursor)
-        if not cursor.take("}"):
+        if not (cursor.peek() and (end := cursor.match(_WRAPPER_END))):
             raise cursor.refusal("more follows the list of records. Save that list alone, or as JSON lines.")
+        cursor.move_to(end.end())
     while start := cursor.peek():
         if start == "[" and not (cursor.match(_TOKEN_LIST) or (one_a_line and cursor.match(_MESSAGE_LIST))):
             yield from _elements(cursor)

@@ -1,0 +1,103 @@
+"""The cache is never stale, never half-written, and needs no more memory for more data."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from tests.data.preparing import chat, corpus_of, learned, plan_of, refusal, spelt, write_lines
+from tests.support.commands import start
+from trainyard.errors import Refused
+from trainyard_plugins.data import packing
+from trainyard_plugins.data.corpus import Corpus
+
+
+@pytest.fixture
+def book(tmp_path):
+    (path := tmp_path / "book.txt").write_text("a" * 100)
+    return path
+
+
+def test_prepared_data_is_used_again(book):
+    rows = Path(plan_of("text", book).data.folder, "train.bin")
+    written = rows.stat().st_mtime_ns
+
+    assert plan_of("text", book, "train.seed=3").data.folder == str(rows.parent)
+    assert rows.stat().st_mtime_ns == written
+
+
+def test_an_edit_that_keeps_size_and_date_is_seen(book):
+    before, stamp = plan_of("text", book), book.stat()
+
+    book.write_text("b" * 100)
+    os.utime(book, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+
+    assert set(spelt(learned(corpus_of("text", book)))) == {"b"}
+    assert plan_of("text", book).learning != before.learning
+
+
+def test_an_edited_template_is_seen(tmp_path):
+    path, template, digests = write_lines(tmp_path / "a.jsonl", [chat("q", "a")]), tmp_path / "mine.jinja", set()
+    for separator in ":=":
+        template.write_text("{% for m in messages %}" + separator + "{{ m.content }}{% endfor %}")
+        digests.add(plan_of("chat", path, f"data.chat_template={template}").data.digest)
+
+    assert len(digests) == 2
+
+
+def test_moved_data_can_be_resumed(book):
+    before = plan_of("text", book)
+
+    assert plan_of("text", book.rename(book.with_name("moved.txt"))).learning == before.learning
+
+
+def test_a_damaged_cache_is_prepared_again(book):
+    plan = plan_of("text", book)
+    os.truncate(Path(plan.data.folder, "train.bin"), 68)
+
+    assert len(corpus_of("text", book)) == 6
+    shutil.rmtree(plan.data.folder)
+    with pytest.raises(Refused, match="a folder that every node sees"):
+        Corpus(plan)
+
+
+def test_a_cache_that_cannot_be_written_is_refused(book):
+    assert "change data.cache_dir" in refusal("text", book, f"data.cache_dir={book}/cache")
+
+
+def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
+    path, cache = write_lines(tmp_path / "a.jsonl", [chat("question", "answer")] * 1000), tmp_path / "cache"
+    words = ["data", "--json", "data=chat", f"data.path={path}", f"data.cache_dir={cache}"]
+    dies_before_its_summary = (
+        "import os, sys; from trainyard.cli import main; from trainyard_plugins.data import preparation; "
+        "preparation.write_json = lambda *_: os.kill(os.getpid(), 9); main(sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-c", dies_before_its_summary, *words]).returncode == -9
+    assert list(cache.glob(".*/train.bin"))
+    assert not list(cache.glob("[!.]*"))
+
+    launches = [start(*words) for _ in range(2)]
+    first, second = (launch.communicate(timeout=120)[0] for launch in launches)
+
+    assert [launch.returncode for launch in launches] == [0, 0]
+    assert first == second
+    assert [folder.name.startswith(".") for folder in cache.iterdir() if folder.is_dir()] == [False]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(packing, "WINDOW_WORDS", 1 << 16)
+    head, line = {"a.txt": ("", "{}\n"), "a.json": ("[", '{{"text": "{}"}},'), "a.csv": ("text\n", "{}\n")}[name]
+    peaks = []
+    for records in (600, 1800):
+        (tmp_path / name).write_text(head + line.format("word " * 1000) * records + "]")
+        tracemalloc.start()
+        plan_of("text", tmp_path / name, f"data.cache_dir={tmp_path}/cache", seq_len=512)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+    assert peaks[1] < 1.2 * peaks[0]
