@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainyard.api import check, train
+    from trainyard.api import check, sweep, train
 
-__all__ = ["check", "train"]
+__all__ = ["check", "sweep", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,12 +4,17 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainyard.cli.render import print_report
 from trainyard.errors import Refused, RunFailed
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.report import Report
 from trainyard.runs.folder import RunResult
+
+if TYPE_CHECKING:
+    from trainyard.sweeps.points import SweepCheck
+    from trainyard.sweeps.results import SweepResult
 
 
 def check(
@@ -20,9 +25,16 @@ def check(
 
 
 def train(
-    overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, config_name: str = "config"
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    config_name: str = "config",
+    wait: bool = True,
 ) -> RunResult:
-    """Trains in other processes, and waits. Raises Refused for bad input and RunFailed for a failed run."""
+    """Trains in other processes, and waits unless told to leave a Slurm job in its queue.
+
+    Raises Refused for bad input and RunFailed for a failed run.
+    """
     from trainyard.runs.launch import check_and_prepare, launch
 
     command = ["trainyard", "train"]
@@ -30,7 +42,31 @@ def train(
     if not report.ok:
         print_report(report, command, text := io.StringIO())
         raise Refused(text.getvalue())
-    result = launch(report, command, sys.stdout)
+    result = launch(report, command, sys.stdout, wait)
     if result.error:
         raise (Refused if result.exit_code == Refused.exit_code else RunFailed)(result.error)
     return result
+
+
+def sweep(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    config_name: str = "config",
+    dry_run: bool = False,
+    wait: bool = True,
+) -> "SweepResult | SweepCheck":
+    """The ranked points or, with `dry_run`, their check. Raises Refused if none is valid, but not for a failed one."""
+    from trainyard.sweeps.launch import launch_sweep
+    from trainyard.sweeps.points import check_sweep
+    from trainyard.sweeps.tables import print_check
+
+    checker = Checker([config_dir] if config_dir else [], config_name, launching=not dry_run)
+    checked = check_sweep(checker, overrides)
+    if dry_run:
+        return checked
+    print_check(checked, checker, text := io.StringIO())
+    if not checked.ok:
+        raise Refused(text.getvalue())
+    print(text.getvalue(), end="")
+    return launch_sweep(checked, checker, sys.stdout, wait)

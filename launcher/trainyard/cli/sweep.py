@@ -1,0 +1,43 @@
+import sys
+from argparse import ArgumentParser, Namespace
+
+from trainyard.cli.options import add_config_options, make_checker, print_json
+from trainyard.errors import Refused
+from trainyard.sweeps.grammar import MAX_POINTS
+from trainyard.sweeps.launch import launch_sweep
+from trainyard.sweeps.points import check_sweep
+from trainyard.sweeps.tables import print_check
+
+EXAMPLES = f"""A sweep holds at most {MAX_POINTS:,} points. With the same run.dir again, it runs what is unfinished.
+
+examples:
+  trainyard sweep optimizer.lr=1e-4,3e-4 sharding.stage=1,2,3 cluster.procs_per_node=2
+  trainyard sweep 'optimizer=glob(*)' 'train.seed=range(3)' cluster=slurm sweep.concurrency=4
+  trainyard sweep 'optimizer.lr=tag(log,interval(1e-5,1e-2))' sweep.trials=20"""
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_config_options(parser)
+    parser.add_argument("--dry-run", action="store_true", help="check every point, and start none")
+    parser.add_argument("--wait", action="store_true", help="on Slurm: follow the jobs to their end")
+    parser.epilog = EXAMPLES
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.cfg:
+        raise Refused("--cfg prints one config. Give one point's overrides to `trainyard check --cfg job`.")
+    stream = sys.stderr if arguments.json else sys.stdout
+    checker = make_checker(arguments, launching=not arguments.dry_run)
+    check = check_sweep(checker, arguments.overrides)
+    if arguments.dry_run or not check.ok:
+        if arguments.json:
+            print_json(check.to_json())
+        else:
+            print_check(check, checker, stream)
+            print("Nothing was started.")
+        return 0 if check.ok else Refused.exit_code
+    print_check(check, checker, stream)
+    result = launch_sweep(check, checker, stream, arguments.wait)
+    if arguments.json:
+        print_json(result.to_json() | {"skipped": [p.to_json() for p in check.points if p.errors or p.same_as]})
+    return result.exit_code

@@ -1,0 +1,61 @@
+"""One task of a job array: runs its point, and does what a controller would, as there is none."""
+
+from contextlib import suppress
+
+from trainyard.clusters import slurm_queue
+from trainyard.clusters.batch_job import run_in_job
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
+from trainyard.runs.folder import UNDER_WAY, RunFolder, State
+from trainyard.runs.launch import write_plan
+from trainyard.storage import read_json, write_json
+from trainyard.sweeps.folder import SweepFolder
+from trainyard.sweeps.results import collect, count_in_state
+from trainyard.sweeps.search import Search
+from trainyard.sweeps.tables import write_results
+
+
+def run_array_task(directory: str, name: str, signals: list[int]) -> State:
+    folder = SweepFolder(directory)
+    record, run = folder.read(), folder.point(name)
+    search = Search(folder, record, Checker(record.config_dirs, record.config_name, True)) if record.trials else None
+    with run.launcher_log.open("a", encoding="utf-8", errors="replace") as log:
+        try:
+            if folder.cancel_request.exists() or count_in_state(folder, "failed") >= record.max_failures:
+                run.cancel_request.touch()
+            elif search and not search.chosen(name):
+                _choose(search, run, name)
+            state = run_in_job(run, signals, log)
+        except Refused as error:
+            state = run.write_status("failed", str(error), exit_code=error.exit_code)
+        print(f"The run is {state}.", run.read_status().get("error") or "", file=log)
+    if search:
+        search.tell(name)
+    if state == "failed" and count_in_state(folder, "failed") >= record.max_failures:
+        _withdraw_waiting(folder)
+    if not count_in_state(folder, "queued"):
+        _write_final_results(folder)
+    return state
+
+
+def _choose(search: Search, run: RunFolder, name: str) -> None:
+    submitted = read_json(run.submitted)
+    search.plan(name, on_chosen=lambda plan: write_plan(plan, run))
+    write_json(run.submitted, submitted)  # not the software of today, which may be another
+
+
+def _withdraw_waiting(folder: SweepFolder) -> None:
+    waiting = [run for run in folder.point_folders() if run.read_status().get("state") == "queued"]
+    for run in waiting:
+        run.cancel_request.touch()
+        run.write_status("stopped")
+    with suppress(Refused):  # then they start, and end at once
+        slurm_queue.cancel([job for run in waiting if (job := run.read_job())])
+
+
+def _write_final_results(folder: SweepFolder) -> None:
+    """Again if another task ended meanwhile, whose newer files these may have replaced."""
+    written_at = None
+    while written_at != (unfinished := count_in_state(folder, *UNDER_WAY)):
+        write_results(collect(folder), folder)
+        written_at = unfinished

@@ -1,0 +1,48 @@
+"""Sends a sweep's points to Slurm as job arrays."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from trainyard.clusters import slurm_queue
+from trainyard.clusters.batch_job import POINTS_VARIABLE
+from trainyard.errors import Refused
+from trainyard.resolver.plan import Plan
+from trainyard.runs.launch import forget_earlier_launch, write_plan
+from trainyard.runs.lock import FolderLock
+from trainyard.storage import write_atomically
+from trainyard.sweeps.folder import SweepFolder
+
+DEFAULT_CONCURRENCY = 8
+
+
+def submit_points(folder: SweepFolder, plans: Mapping[str, Plan], concurrency: int | None) -> list[str]:
+    """The arrays' ids. Points that ask for the same share one; each waits for the one before, so the limit holds."""
+    by_script, longest = defaultdict(list), slurm_queue.longest_array()
+    for name, plan in plans.items():
+        by_script[slurm_queue.script_of(plan)].append(name)
+        _fill_folder(folder, name, plan)
+    batches = [names[at : at + longest] for names in by_script.values() for at in range(0, len(names), longest)]
+    arrays: list[str] = []
+    try:
+        for names in batches:
+            options = [f"--array=0-{len(names) - 1}%{concurrency or DEFAULT_CONCURRENCY}"]
+            options += [f"--dependency=afterany:{arrays[-1]}"] if arrays else []
+            variables = {POINTS_VARIABLE: ",".join(names)}
+            arrays.append(slurm_queue.submit(plans[names[0]], folder.path, folder.log, options, **variables))
+            for index, name in enumerate(names):
+                folder.point(name).write_job(f"{arrays[-1]}_{index}")
+    except Refused:
+        slurm_queue.cancel(arrays)
+        for name in plans:
+            folder.point(name).write_status("prepared")
+        raise
+    return arrays
+
+
+def _fill_folder(folder: SweepFolder, name: str, plan: Plan) -> None:
+    """A trial that has no values yet gets a stand-in Plan, which its job replaces."""
+    with FolderLock((run := folder.point(name)).lock):
+        forget_earlier_launch(run)
+        write_plan(plan, run)
+        write_atomically(run.batch_script, slurm_queue.script_of(plan, shown=True))
+        run.write_status("queued")

@@ -1,0 +1,100 @@
+"""Runs a sweep's points from this process: on this machine, over ssh, or in an allocation."""
+
+import shlex
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TextIO
+
+from trainyard.clusters import Cluster
+from trainyard.errors import TrainyardError
+from trainyard.resolver.plan import Plan
+from trainyard.runs.folder import RunFolder, RunResult
+from trainyard.runs.launch import forget_earlier_launch, write_plan
+from trainyard.runs.lock import FolderLock
+from trainyard.runs.supervisor import supervise
+from trainyard.sweeps.folder import Point, SweepFolder
+from trainyard.sweeps.results import last_value, read_metrics
+from trainyard.sweeps.shares import Shares, Unit
+
+POLL_SECONDS = 0.05
+
+
+class Dispatcher:
+    """Only the calling thread plans points and prints. Each point that runs has a thread that supervises it."""
+
+    def __init__(
+        self,
+        folder: SweepFolder,
+        shares: Shares,
+        plan_for: Callable[[str], tuple[Point, Plan]],
+        on_end: Callable[[str], None],
+        signals: list[int],
+        stream: TextIO,
+    ) -> None:
+        self.folder, self.record, self.shares = folder, folder.read(), shares
+        self.plan_for, self.on_end, self.signals, self.stream = plan_for, on_end, signals, stream
+        self.running: dict[Future[RunResult], tuple[Point, list[Unit]]] = {}
+        self.failures = 0
+
+    def run(self, names: Sequence[str]) -> None:
+        with ThreadPoolExecutor(self.shares.most_at_once, "point") as threads:
+            try:
+                self._start_all(deque(names), threads)
+                while self.running:
+                    self._reap()
+            except BaseException:
+                self.signals.append(signal.SIGTERM)  # or leaving would wait for the points' last steps
+                raise
+        if self.failures >= self.record.max_failures:
+            self._say(f"{self.failures} points have failed, which is sweep.max_failures. No more were started.")
+
+    def _start_all(self, waiting: deque[str], threads: ThreadPoolExecutor) -> None:
+        while waiting and self._may_start():
+            # A search learns from what has ended, so it is asked no earlier than it must be.
+            if len(self.running) >= self.shares.most_at_once or (self.running and self.shares.is_full):
+                self._reap()
+                continue
+            point, plan = self.plan_for(waiting.popleft())
+            while self._may_start() and not (share := self.shares.take(plan)):
+                self._reap()
+            if self._may_start() and share:
+                self._say(f"{point.name}  started   {shlex.join(point.changes)}")
+                future = threads.submit(_run_point, plan, self.folder.point(point.name), share[0], self.signals)
+                self.running[future] = point, share[1]
+
+    def _may_start(self) -> bool:
+        stopped = self.signals or self.folder.cancel_request.exists()
+        return not stopped and self.failures < self.record.max_failures
+
+    def _reap(self) -> None:
+        time.sleep(POLL_SECONDS)
+        for future in [future for future in self.running if future.done()]:
+            point, units = self.running.pop(future)
+            self.shares.give_back(units)
+            result = future.result()
+            self.failures += result.state == "failed"
+            self.on_end(point.name)
+            value = last_value(read_metrics(self.folder.point(point.name)), self.record.metric)
+            outcome = result.error or f"step {result.step}" + (
+                "" if value is None else f", {self.record.metric} {value:.5g}"
+            )
+            self._say(f"{point.name}  {result.state:9} {outcome}")
+
+    def _say(self, text: str) -> None:
+        print(text, file=self.stream, flush=True)
+
+
+def _run_point(plan: Plan, run: RunFolder, cluster: Cluster, signals: list[int]) -> RunResult:
+    try:
+        with FolderLock(run.lock) as lock:
+            forget_earlier_launch(run)
+            write_plan(plan, run)
+            with run.launcher_log.open("a", encoding="utf-8", errors="replace") as log:
+                result = supervise(plan, run, cluster, lock, log, signals)
+                print(f"The run is {result.state}.", result.error or "", file=log)
+                return result
+    except (TrainyardError, OSError) as error:
+        return RunResult(dir=run.path, state="failed", error=str(error), exit_code=1)

@@ -1,0 +1,89 @@
+"""A sweep's folder. Each point is a run folder inside it, and its state is that run's."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainyard.errors import Refused
+from trainyard.runs.folder import SWEEP_FILE, RunFolder
+from trainyard.storage import read_json, read_json_if_whole, write_json
+
+DEFAULT_PARENT = "sweeps"
+POINTS = "points"
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    values: dict[str, str]  # of the swept keys, as override text
+    overrides: list[str]  # all of them
+
+    @property
+    def changes(self) -> list[str]:
+        return [f"{name}={value}" for name, value in self.values.items()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRecord:
+    """What the latest command asked for."""
+
+    overrides: list[str]
+    axes: list[str]
+    undo: list[str]  # overrides that take back what config files say about the sweep, for one point on its own
+    config_dirs: list[str]
+    config_name: str
+    metric: str
+    goal: str
+    max_failures: int
+    trials: int | None
+    seed: int
+    points: list[Point]  # none for a search, whose trials keep their own
+
+    @property
+    def names(self) -> list[str]:
+        return [f"trial-{n:04d}" for n in range(self.trials)] if self.trials else [point.name for point in self.points]
+
+
+class SweepFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.record = self.path / SWEEP_FILE
+        self.points = self.path / POINTS
+        self.journal = self.path / "optuna.journal"
+        self.log = self.path / "slurm.log"
+        self.csv, self.json, self.html = (self.path / f"results.{kind}" for kind in ("csv", "json", "html"))
+        self.lock = self.path / ".lock"
+        self.cancel_request = self.path / ".cancel"
+
+    def point(self, name: str) -> RunFolder:
+        return RunFolder(self.points / name)
+
+    def point_folders(self) -> list[RunFolder]:
+        return [self.point(name) for name in self.read().names]
+
+    def begun_points(self) -> set[str]:
+        return {path.name for path in self.points.glob("*")}
+
+    def foreign_files(self) -> list[str]:
+        """What a sweep here would overwrite or be mixed up with."""
+        ours = (self.points, self.journal, self.log, self.csv, self.json, self.html, self.record)
+        is_ours = "axes" in (read_json_if_whole(self.record) or {})
+        return [] if is_ours else [path.name for path in (RunFolder(self.path).plan, *ours) if path.exists()]
+
+    def write(self, record: SweepRecord) -> None:
+        write_json(self.record, asdict(record))
+
+    def read(self) -> SweepRecord:
+        try:
+            stored = read_json(self.record)
+            return SweepRecord(**stored | {"points": [Point(**point) for point in stored["points"]]})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Refused(f"{self.record} is not a sweep that can be read: {error}") from error
+
+    def write_trial(self, point: Point, number: int) -> None:
+        self.point(point.name).path.mkdir(parents=True, exist_ok=True)
+        write_json(self.point(point.name).path / "trial.json", {"number": number, "values": point.values})
+
+    def read_trial(self, name: str) -> tuple[int, dict[str, str]] | None:
+        """Optuna's number for it, and the values that it chose."""
+        stored = read_json_if_whole(self.point(name).path / "trial.json")
+        return (stored["number"], stored["values"]) if stored else None

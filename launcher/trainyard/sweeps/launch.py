@@ -1,0 +1,192 @@
+"""From a checked sweep to its results. Only the points that are unfinished are run."""
+
+import shlex
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+from trainyard.clusters.slurm import goes_to_queue
+from trainyard.config.overrides import format_changes, override_name
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.plan import Plan
+from trainyard.runs.cancel import cancel_runs
+from trainyard.runs.folder import unique_name
+from trainyard.runs.launch import disk_errors_refused
+from trainyard.runs.lock import FolderLock
+from trainyard.runs.queueing import LONGEST_POLL_SECONDS, print_how_to_follow
+from trainyard.runs.signals import on_stop_signals
+from trainyard.runs.status import observe
+from trainyard.runs.supervisor import saved_step
+from trainyard.sweeps.arrays import submit_points
+from trainyard.sweeps.dispatch import Dispatcher
+from trainyard.sweeps.folder import DEFAULT_PARENT, Point, SweepFolder, SweepRecord
+from trainyard.sweeps.points import SweepCheck, plan_point
+from trainyard.sweeps.results import SweepResult, collect, is_under_way
+from trainyard.sweeps.search import Search, import_optuna
+from trainyard.sweeps.shares import Shares
+from trainyard.sweeps.tables import print_results, write_results
+
+
+def launch_sweep(check: SweepCheck, checker: Checker, stream: TextIO, wait: bool = True) -> SweepResult:
+    """Without `wait`, a sweep that goes to a queue is left there."""
+    directory = check.directory or str(Path(DEFAULT_PARENT, unique_name()))
+    folder, record = SweepFolder(directory), _record(check, checker)
+    _refuse_what_cannot_run(check, checker, folder, record)
+    example = plan_point(checker, check.to_run[0], folder)
+    signals: list[int] = []
+    with disk_errors_refused(folder.path), on_stop_signals(signals.append):
+        with FolderLock(folder.lock):
+            _refuse_if_in_use(folder)
+            search = Search(folder, record, checker) if record.trials else None
+            plans = _unfinished(folder, record, checker, search, signals)
+            folder.write(record)
+            folder.cancel_request.unlink(missing_ok=True)
+            print(f"{'sweep':10} {directory}", file=stream)
+            print(f"{'to run':10} {len(plans):,} of {len(record.names):,}\n", file=stream, flush=True)
+            queued = goes_to_queue(example) and bool(plans) and not signals
+            if queued:
+                stand_ins = {name: planned[1] if planned else example for name, planned in plans.items()}
+                arrays = submit_points(folder, stand_ins, check.settings.concurrency)
+                print(f"Submitted as Slurm job arrays: {', '.join(arrays)}.", file=stream, flush=True)
+            elif plans:
+                _dispatch(check, checker, folder, plans, search, signals, stream)
+        result = _follow(folder, signals, stream) if queued and wait else collect(folder)
+        if not result.under_way:
+            write_results(result, folder)
+    _print_ending(result, check, directory, stream)
+    interrupted = 128 + (signals[0] if signals else signal.SIGTERM)
+    codes = {"failed": 1, "stopped": interrupted}
+    return replace(result, exit_code=interrupted if signals else codes.get(result.state, 0))
+
+
+def _record(check: SweepCheck, checker: Checker) -> SweepRecord:
+    settings, tree = check.settings, checker.composer.tree
+    typed = {override_name(text) for text in check.space.overrides}
+    in_files = checker.composer.compose(check.to_run[0].overrides)[0].values.keys() - typed
+    return SweepRecord(
+        overrides=list(check.space.overrides),
+        axes=[axis.text for axis in check.space.axes],
+        undo=["~sweep"] * any(name.startswith("sweep.") for name in in_files) + ["~run.dir"] * ("run.dir" in in_files),
+        config_dirs=[str(path) for path in tree.folders[:-1]],
+        config_name=tree.primary,
+        metric=settings.metric,
+        goal=settings.goal,
+        max_failures=settings.max_failures,
+        trials=settings.trials,
+        seed=settings.seed,
+        points=[] if settings.trials else check.to_run,
+    )
+
+
+def _refuse_what_cannot_run(check: SweepCheck, checker: Checker, folder: SweepFolder, record: SweepRecord) -> None:
+    if foreign := folder.foreign_files():
+        raise Refused(f"{folder.path} is not a sweep's folder: it holds {foreign[0]}. Name another in run.dir.")
+    if checker.resolve(check.to_run[0].overrides).draft.config.cluster.kind == "torchrun":
+        raise Refused("cluster=torchrun starts nothing, so it cannot run a sweep. Choose local, slurm or ssh.")
+    if not record.trials:
+        return
+    import_optuna()
+    if len({f.message for p in check.points if not p.errors for f in p.findings if f.rule == "batch-script"}) > 1:
+        raise Refused(
+            "A trial gets its values after Slurm has given it its nodes, so a search cannot vary what it asks for. "
+            "Set cluster.nodes and cluster.procs_per_node to one value each."
+        )
+    earlier = folder.read() if folder.journal.exists() and folder.record.exists() else record
+    if (sorted(earlier.axes), earlier.metric, earlier.goal) != (sorted(record.axes), record.metric, record.goal):
+        raise Refused(
+            f"{folder.path} holds a search for the {earlier.goal} of {earlier.metric} over "
+            f"{shlex.join(earlier.axes)}. Go back to that, or name another folder in run.dir."
+        )
+
+
+def _refuse_if_in_use(folder: SweepFolder) -> None:
+    if folder.record.exists() and (live := [s for s in observe(folder.point_folders()) if s.under_way and s.job]):
+        raise Refused(
+            f"{folder.path} is in use by Slurm job {live[0].job}. "
+            "Wait for it, stop it with `trainyard cancel`, or name another folder in run.dir."
+        )
+
+
+def _unfinished(
+    folder: SweepFolder, record: SweepRecord, checker: Checker, search: Search | None, signals: list[int]
+) -> dict[str, tuple[Point, Plan] | None]:
+    """By name. None for a trial that is still to be chosen."""
+    points = {name: search.chosen(name) for name in record.names} if search else {p.name: p for p in record.points}
+    plans: dict[str, tuple[Point, Plan] | None] = {}
+    for name, point in points.items():
+        if signals:
+            break
+        run, plan = folder.point(name), point and plan_point(checker, point, folder)
+        if plan and saved_step(run) >= plan.steps:
+            if run.read_status().get("state") != "finished":  # killed after its last checkpoint
+                run.write_status("finished")
+            if search:
+                search.tell(name)
+        else:
+            plans[name] = (point, plan) if point and plan else None
+    return plans
+
+
+def _dispatch(
+    check: SweepCheck,
+    checker: Checker,
+    folder: SweepFolder,
+    plans: dict[str, tuple[Point, Plan] | None],
+    search: Search | None,
+    signals: list[int],
+    stream: TextIO,
+) -> None:
+    def plan_for(name: str) -> tuple[Point, Plan]:
+        if planned := plans[name]:
+            return planned
+        assert search
+        return search.plan(name)
+
+    for name in plans:
+        if (run := folder.point(name)).status.exists() and not observe([run])[0].under_way:
+            run.write_status("prepared")  # how it ended last time is no longer how it stands
+    gpus = len(checker.resolve(check.to_run[0].overrides).draft.facts.machine.gpus)
+    concurrency = check.settings.concurrency
+    shares = Shares(gpus, min(concurrency or len(plans), len(plans)), concurrency)
+    Dispatcher(folder, shares, plan_for, search.tell if search else lambda _: None, signals, stream).run(list(plans))
+
+
+def _follow(folder: SweepFolder, signals: list[int], stream: TextIO) -> SweepResult:
+    """A signal ends only the following."""
+    pause, said = 1.0, dict.fromkeys(folder.read().names, "queued")
+    while True:
+        result = collect(folder)
+        for point in result.points:
+            if point.state != said[point.name]:
+                said[point.name] = point.state
+                values = shlex.join(f"{name}={value}" for name, value in point.values.items())
+                print(f"{point.name}  {point.state:9} {point.error or values}", file=stream, flush=True)
+        if signals or not result.under_way:
+            return result
+        next_look = time.monotonic() + (pause := min(1.1 * pause, LONGEST_POLL_SECONDS))
+        while time.monotonic() < next_look and not signals:
+            time.sleep(0.1)
+
+
+def _print_ending(result: SweepResult, check: SweepCheck, directory: str, stream: TextIO) -> None:
+    if result.under_way:
+        print("It goes on without this command:\n", file=stream)
+        print_how_to_follow(directory, stream)
+        return
+    print(file=stream)
+    print_results(result, stream)
+    if result.state != "finished":
+        named = "" if check.directory else f" with {shlex.join(format_changes({'run.dir': directory}))}"
+        print(f"\nThe same command again{named} runs what is unfinished.", file=stream, flush=True)
+
+
+def cancel_sweep(folder: SweepFolder, now: bool, before_waiting: Callable[[], None]) -> None:
+    """Returns when nothing of it runs any more."""
+    while is_under_way(folder):
+        folder.cancel_request.touch()
+        cancel_runs(folder.point_folders(), now, before_waiting)
+        time.sleep(0.2)

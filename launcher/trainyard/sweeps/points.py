@@ -1,0 +1,144 @@
+"""The points of a sweep, each one checked before any starts."""
+
+import hashlib
+import json
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trainyard.config.keys import LAYOUT
+from trainyard.config.overrides import format_changes
+from trainyard.config.schema import KEYS
+from trainyard.config.sections.sweep import Sweep
+from trainyard.config.validate import validate
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.findings import ERROR, Finding
+from trainyard.resolver.plan import Plan
+from trainyard.runs.launch import check_and_prepare
+from trainyard.sweeps.folder import POINTS, Point, SweepFolder
+from trainyard.sweeps.grammar import MAX_POINTS, Space, read_space, too_many
+
+SEARCH_SAMPLE = 200  # of a search's corners, how many are checked at first. Each trial is checked too.
+# The draft holds what the others come to, whether they were set or derived.
+_LAYOUT_KEYS = [
+    name
+    for name, key in KEYS.items()
+    if key.info.role is LAYOUT
+    and name
+    not in ("parallel.dp", "batch.micro_size", "batch.accumulation", "cluster.procs_per_node", "cluster.device")
+]
+
+
+@dataclass(frozen=True)
+class CheckedPoint:
+    point: Point
+    findings: list[Finding]
+    same_as: str | None = None  # the point that runs in its place
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is ERROR]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.point.name,
+            "overrides": self.point.overrides,
+            "ok": not self.errors,
+            "same_as": self.same_as,
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+@dataclass(frozen=True)
+class SweepCheck:
+    """For a search, the points are the corners of its space."""
+
+    space: Space
+    settings: Sweep
+    directory: str | None
+    points: list[CheckedPoint]
+
+    @property
+    def to_run(self) -> list[Point]:
+        return [checked.point for checked in self.points if not checked.errors and not checked.same_as]
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.to_run)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "trials": self.settings.trials, "points": [point.to_json() for point in self.points]}
+
+
+def make_point(space: Space, values: Sequence[str], name: str | None = None) -> Point:
+    """Named by its swept values, so that a sweep that is widened or reordered finds its earlier points."""
+    swept = {axis.name: value for axis, value in zip(space.axes, values, strict=True)}
+    name = name or hashlib.sha256(json.dumps(swept, sort_keys=True).encode()).hexdigest()[:10]
+    return Point(name, swept, space.overrides_for(values))
+
+
+def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
+    space = read_space(overrides, checker.composer)
+    config = validate(checker.composer.compose(space.overrides_for(next(space.combinations())))[0]).config
+    if config.sweep.trials:
+        if not space.axes:
+            raise Refused("sweep.trials needs something to choose, such as 'optimizer.lr=interval(1e-4,1e-3)'.")
+        corners = islice(space.combinations(), 0, None, 1 + min(space.size, MAX_POINTS) // SEARCH_SAMPLE)
+        points = [_check(checker, make_point(space, values), None)[0] for values in islice(corners, SEARCH_SAMPLE)]
+        return SweepCheck(space, config.sweep, config.run.dir, points)
+    if endless := [axis.text for axis in space.axes if axis.interval]:
+        raise Refused(f"{endless[0]} is for a search. Say how many points Optuna may try, as in sweep.trials=20.")
+    if space.size > MAX_POINTS:
+        raise too_many(f"These overrides have {space.size:,} combinations")
+    folder = SweepFolder(config.run.dir) if config.run.dir else None
+    begun = folder.begun_points() if folder else set()
+    first_with: dict[Hashable, str] = {}
+    points = []
+    for values in space.combinations():
+        point = make_point(space, values)
+        checked, meaning = _check(checker, point, folder if point.name in begun else None)
+        if meaning in first_with:
+            checked = replace(checked, same_as=first_with[meaning])
+        elif meaning:
+            first_with[meaning] = point.name
+        points.append(checked)
+    return SweepCheck(space, config.sweep, config.run.dir, points)
+
+
+def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tuple[CheckedPoint, Hashable]:
+    """Without the search for fixes, which costs many checks."""
+    try:
+        resolution = checker.resolve(_placed(point, resumed_in) if resumed_in else point.overrides)
+    except Refused as error:
+        return CheckedPoint(point, [Finding("unreadable-config", ERROR, str(error))]), None
+    return CheckedPoint(point, resolution.findings), None if resolution.errors else _meaning(resolution.draft)
+
+
+def _meaning(draft: Draft) -> Hashable:
+    """Equal for points that differ only in operational keys, or in keys without effect."""
+    config = draft.config
+    layout = [config[name] if config.has_effect(name) else None for name in _LAYOUT_KEYS]
+    data = draft.facts.data.cache_folder if not draft.facts.data.prepared else None
+    text = ascii((draft.learning, layout, draft.parallel, draft.batch, draft.procs_per_node, draft.device, data))
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _placed(point: Point, folder: SweepFolder) -> list[str]:
+    # A path is text, even where it looks like an interpolation.
+    return [*point.overrides, *format_changes({"run.dir": str(folder.point(point.name).path).replace("${", "\\${")})]
+
+
+def plan_point(checker: Checker, point: Point, folder: SweepFolder) -> Plan:
+    """With its data prepared, and its folder fixed. Raises Refused."""
+    report = check_and_prepare(checker, _placed(point, folder))
+    if report.plan is None:
+        causes = " ".join(f"{finding.message} ({finding.rule})" for finding in report.errors)
+        raise Refused(f"{' '.join(point.changes)}: {causes}")
+    if written := checker.resolve(point.overrides).draft.validated.references.get("run.dir"):
+        references = report.plan.references | {"run.dir": str(Path(written, POINTS, point.name))}
+        return replace(report.plan, references=references)
+    return report.plan

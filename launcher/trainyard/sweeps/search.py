@@ -1,0 +1,89 @@
+"""Optuna chooses the points. Whoever runs a trial asks and tells through the journal, so nothing has to stay up."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.plan import Plan
+from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
+from trainyard.sweeps.grammar import Axis, read_space
+from trainyard.sweeps.points import make_point, plan_point
+from trainyard.sweeps.results import last_value, read_metrics
+
+MAX_INVALID = 100  # suggestions in a row
+
+
+def import_optuna() -> Any:
+    try:
+        import optuna
+    except ImportError as error:
+        raise Refused("A search needs Optuna. Install Trainyard with its extra: pip install '.[optuna]'") from error
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna
+
+
+class Search:
+    def __init__(self, folder: SweepFolder, record: SweepRecord, checker: Checker) -> None:
+        self.folder, self.record, self.checker = folder, record, checker
+        self.space = read_space(record.overrides, checker.composer)
+        self.optuna = import_optuna()
+        journal = self.optuna.storages.journal
+        # This lock needs only O_EXCL, which network file systems have.
+        path = str(folder.journal)
+        self.storage = journal.JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path)))
+        self._study(0)
+
+    def _study(self, seed: int) -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            # The liar keeps trials that run at the same time apart.
+            sampler = self.optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        direction = f"{self.record.goal}imize"
+        return self.optuna.create_study(
+            study_name="sweep", storage=self.storage, sampler=sampler, direction=direction, load_if_exists=True
+        )
+
+    def chosen(self, name: str) -> Point | None:
+        if (trial := self.folder.read_trial(name)) is None:
+            return None
+        return make_point(self.space, [trial[1][axis.name] for axis in self.space.axes], name)
+
+    def plan(self, name: str, on_chosen: Callable[[Plan], None] = lambda plan: None) -> tuple[Point, Plan]:
+        """A trial that has begun keeps its values. A new one gets the first suggestion that passes the check."""
+        if point := self.chosen(name):
+            return point, plan_point(self.checker, point, self.folder)
+        # A seed for each trial: jobs that shared one would all begin with the same values.
+        study = self._study(zlib.crc32(f"{self.record.seed} {name}".encode()))
+        for _ in range(MAX_INVALID):
+            trial = study.ask()
+            point = make_point(self.space, [_suggest(trial, axis) for axis in self.space.axes], name)
+            try:
+                plan = plan_point(self.checker, point, self.folder)
+            except Refused as error:
+                study.tell(trial, state=self.optuna.trial.TrialState.PRUNED)
+                refusal = error
+            else:
+                on_chosen(plan)  # first, so that a trial with values never has another's Plan
+                self.folder.write_trial(point, trial.number)
+                return point, plan
+        raise Refused(f"{MAX_INVALID} suggestions in a row were invalid. Narrow the search. The last was {refusal}")
+
+    def tell(self, name: str) -> None:
+        """Again does no harm. A trial that failed may be run again, so it stays open."""
+        run, trial = self.folder.point(name), self.folder.read_trial(name)
+        if trial is None or run.read_status().get("state") != "finished":
+            return
+        value = last_value(read_metrics(run), self.record.metric)
+        state = self.optuna.trial.TrialState.PRUNED if value is None else None  # the sampler steers clear of those
+        self._study(0).tell(trial[0], value, state, skip_if_finished=True)
+
+
+def _suggest(trial: Any, axis: Axis) -> str:
+    if axis.interval is None:
+        return trial.suggest_categorical(axis.name, sorted(set(axis.values)))
+    if axis.whole:
+        return str(trial.suggest_int(axis.name, *axis.interval, log=axis.log))
+    low, high = axis.interval
+    return repr(min(max(float(f"{trial.suggest_float(axis.name, low, high, log=axis.log):.6g}"), low), high))

@@ -1,0 +1,63 @@
+"""Shares this machine's GPUs or cores, or the ssh hosts, between the points that run at the same time."""
+
+import os
+from collections.abc import Sequence
+
+from trainyard.clusters import Cluster
+from trainyard.clusters.cores import usable_cores
+from trainyard.clusters.local import LocalCluster
+from trainyard.clusters.ssh import SshCluster
+from trainyard.registry import load_plugin
+from trainyard.resolver.facts.cluster import host_names
+from trainyard.resolver.plan import Plan
+
+Unit = tuple[str, str]  # what it is, and which one
+
+
+class Shares:
+    def __init__(self, gpus: int, most_at_once: int, concurrency: int | None) -> None:
+        """`gpus` is how many are visible."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self.gpus = [name.strip() for name in visible.split(",")][:gpus] if visible else list(map(str, range(gpus)))
+        self.cores = usable_cores()
+        self.most_at_once, self.concurrency = most_at_once, concurrency
+        self.taken: set[Unit] = set()
+        self.is_full = False
+
+    def take(self, plan: Plan) -> tuple[Cluster, list[Unit]] | None:
+        """None while too few are free."""
+        kind, names, wanted = self._needs(plan)
+        free = [name for name in names if (kind, name) not in self.taken][:wanted]
+        if len(free) < min(wanted, len(names)):
+            return None
+        units = [(kind, name) for name in free]
+        self.taken.update(units)
+        self.is_full = all((kind, name) in self.taken for name in names)
+        return self._cluster(plan, kind, free), units
+
+    def give_back(self, units: Sequence[Unit]) -> None:
+        self.taken.difference_update(units)
+        self.is_full = False
+
+    def _needs(self, plan: Plan) -> tuple[str, Sequence[str], int]:
+        cluster = plan.config.cluster
+        if cluster.kind == "ssh":
+            return "host", host_names(cluster), cluster.nodes
+        if cluster.kind == "slurm":  # an allocation's nodes are all taken by one step
+            return "turn", ["0"], 1
+        if cluster.kind != "local":
+            return "turn", list(map(str, range(self.concurrency or 1))), 1
+        if plan.device == "cuda":
+            return "gpu", self.gpus, plan.procs_per_node
+        return "core", list(map(str, range(self.cores))), max(plan.procs_per_node, self.cores // self.most_at_once)
+
+    def _cluster(self, plan: Plan, kind: str, names: list[str]) -> Cluster:
+        if kind == "host":
+            return SshCluster(names)
+        if kind == "turn":
+            return load_plugin("clusters", plan.config.cluster.kind)()
+        threads = self.cores // len(self.gpus) if kind == "gpu" else len(names) // plan.procs_per_node
+        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, threads))}
+        return LocalCluster(
+            environment=environment | ({"CUDA_VISIBLE_DEVICES": ",".join(names)} if kind == "gpu" else {})
+        )

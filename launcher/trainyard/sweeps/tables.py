@@ -1,0 +1,112 @@
+"""A sweep's check and its results, as text and as files."""
+
+import csv
+import io
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TextIO
+
+from trainyard.resolver.checker import Checker
+from trainyard.resolver.findings import NOTE
+from trainyard.storage import write_atomically, write_json
+from trainyard.sweeps.folder import SweepFolder
+from trainyard.sweeps.page import results_page
+from trainyard.sweeps.points import CheckedPoint, SweepCheck
+from trainyard.sweeps.results import SweepResult
+
+MAX_ROWS = 30
+MAX_LISTED = 10  # points under one finding
+
+
+def print_check(check: SweepCheck, checker: Checker, stream: TextIO) -> None:
+    by_rule: dict[tuple[str, str], list[CheckedPoint]] = defaultdict(list)
+    for checked in check.points:
+        # An invalid point does not run, so what it would be warned of is beside the point.
+        for finding in {f.rule: f for f in checked.errors or checked.findings if f.severity is not NOTE}.values():
+            by_rule[finding.severity, finding.rule].append(checked)
+    lines = []
+    for (severity, rule), points in sorted(by_rule.items()):
+        shown = next(
+            f for f in checker.check(points[0].point.overrides).findings + points[0].findings if f.rule == rule
+        )
+        lines += [f"{severity}  {rule}", f"  {shown.message}", *_listed(points, len(check.points))]
+        lines += [f"  fix, for the first: {shlex.join(shown.fix)}"] * bool(shown.fix) + [""]
+    if twins := [checked for checked in check.points if checked.same_as]:
+        lines += ["These differ from an earlier point only in keys without effect:", *_listed(twins, 0), ""]
+    scripts = (
+        f.message
+        for checked in check.points
+        if not checked.errors
+        for f in checked.findings
+        if f.rule == "batch-script"
+    )
+    lines += [f"{message}\n" for message in dict.fromkeys(scripts)]
+    invalid = sum(bool(checked.errors) for checked in check.points)
+    if check.settings.trials:
+        lines.append(
+            f"{check.settings.trials} trials. Of {len(check.points)} corners of their space, {invalid} are invalid."
+        )
+    else:
+        lines.append(
+            f"{len(check.points):,} points: {len(check.to_run):,} valid, {invalid:,} invalid, {len(twins):,} repeated."
+        )
+    print("\n".join(lines), file=stream, flush=True)
+
+
+def _listed(points: Sequence[CheckedPoint], total: int) -> list[str]:
+    if len(points) == total:
+        return ["    every point"]
+    more = [f"    and {len(points) - MAX_LISTED:,} more, which --json lists"] * (len(points) > MAX_LISTED)
+    return [*(f"    {shlex.join(checked.point.changes)}" for checked in points[:MAX_LISTED]), *more]
+
+
+def _swept(result: SweepResult) -> list[str]:
+    return list(dict.fromkeys(name for point in result.points for name in point.values))
+
+
+def print_results(result: SweepResult, stream: TextIO) -> None:
+    swept = _swept(result)
+    rows = [["rank", result.metric, *swept, "state", "step", "point"]]
+    for point in result.points[:MAX_ROWS]:
+        value = "" if point.value is None else f"{point.value:.5g}"
+        values = (" ".join(point.values.get(name, "").splitlines()) for name in swept)
+        rows.append([str(point.rank or ""), value, *values, point.state, str(point.step), point.name])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += [f"and {len(result.points) - MAX_ROWS:,} more"] * (len(result.points) > MAX_ROWS)
+    lines += ["", ", ".join(f"{count:,} {state}" for state, count in result.counts.items()) + "."]
+    if failed := next((point for point in result.points if point.error), None):
+        lines.append(f"Point {failed.name} failed: {failed.error}")
+    if result.remark:
+        lines.append(f"warning: {result.remark}")
+    if not result.under_way:
+        lines.append(f"results.csv, results.json and results.html are in {result.dir}")
+    if result.best_command:
+        lines += [f"The best point{' so far' * result.under_way}:", "", f"  {result.best_command}"]
+    print("\n".join(lines), file=stream, flush=True)
+
+
+def write_results(result: SweepResult, folder: SweepFolder) -> None:
+    write_json(folder.json, result.to_json())
+    write_atomically(folder.csv, _csv(result))
+    write_atomically(folder.html, results_page(result, _swept(result)))
+
+
+def _csv(result: SweepResult) -> str:
+    swept, text = _swept(result), io.StringIO()
+    rows: list[list[object]] = [["rank", result.metric, *swept, "state", "step", "point", "error"]]
+    for point in result.points:
+        values = (point.values.get(name) for name in swept)
+        rows.append([point.rank, point.value, *values, point.state, point.step, point.name, point.error])
+    csv.writer(text).writerows([map(_inert, row) for row in rows])
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    is_formula = (
+        isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell)
+    )
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,1 @@
+from tests.runs.conftest import scene, start  # noqa: F401
