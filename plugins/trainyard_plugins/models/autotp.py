@@ -14,7 +14,8 @@ from deepspeed.module_inject.tp_shard import AutoTPMeta
 from torch import Tensor, nn
 
 from trainyard_plugins.boxes import Placement
-from trainyard_plugins.mesh import Axis
+from trainyard_plugins.engines.patches import start_deepspeed
+from trainyard_plugins.mesh import Axis, Mesh
 from trainyard_plugins.models.blueprint import whole_placements
 from trainyard_plugins.models.collectives import spread
 
@@ -23,8 +24,9 @@ ROWS = ("o_proj", "down_proj")
 PER_HEAD_NORMS = ("q_norm", "k_norm")
 
 
-def split_with_autotp(model: Any, tp: Axis) -> dict[nn.Parameter, Placement]:
-    placements, meta = whole_placements(model), AutoTPMeta.from_model_config(model.config)
+def split_with_autotp(model: Any, mesh: Mesh) -> dict[nn.Parameter, Placement]:
+    start_deepspeed(mesh)  # its layers ask it for their rank
+    tp, placements, meta = mesh.tensor, whole_placements(model), AutoTPMeta.from_model_config(model.config)
     set_autotp_mode(training=True)
     split = {}
     for path, module in list(model.named_modules()):

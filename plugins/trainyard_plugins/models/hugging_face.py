@@ -80,7 +80,7 @@ def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
     if lora.rank:
         with parameters_on_meta():
             add_adapters(model, lora)
-    placements = split_with_autotp(model, mesh.tensor) if mesh.tensor.size > 1 else whole_placements(model)
+    placements = split_with_autotp(model, mesh) if mesh.tensor.size > 1 else whole_placements(model)
     if lora.rank:
         placements = {parameter: replace(part, name=stored_name(part.name)) for parameter, part in placements.items()}
         source = WithNewAdapters(source, plan.config.train.seed, {p.name: p.full_shape for p in placements.values()})
