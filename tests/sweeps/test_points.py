@@ -24,7 +24,7 @@ def changes(*overrides, **options):
     [
         ("optimizer.lr=1e-4,3e-4", ["0.0001", "0.0003"]),
         ("train.seed=range(1,7,2)", ["1", "3", "5"]),
-        ("optimizer.lr=range(0.1,0.35,0.1)", ["0.1", "0.2", "0.3"]),
+        ("optimizer.lr=range(0.25,1.0,0.25)", ["0.25", "0.5", "0.75"]),
         ("train.seed=sort(choice(3,1,2),reverse=true)", ["3", "2", "1"]),
         ("train.seed=int(choice(1.0,2.0))", ["1", "2"]),
         ("train.seed=tag(mine,choice(1,2))", ["1", "2"]),

@@ -75,7 +75,8 @@ class SweepFolder:
     def read(self) -> SweepRecord:
         try:
             stored = read_json(self.record)
-            return SweepRecord(**stored | {"points": [Point(**point) for point in stored["points"]]})
+            stored["points"] = [Point(**point) for point in stored["points"]]
+            return SweepRecord(**stored)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refused(f"{self.record} is not a sweep that can be read: {error}") from error
 

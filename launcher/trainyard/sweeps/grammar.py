@@ -96,7 +96,10 @@ def _axis(text: str, position: int, composer: Composer) -> Axis:
     if not (values := _values(override, composer)):
         raise Refused(f"{text} holds no value. Widen it{', or name a group' * isinstance(sweep, Glob)}.")
     if len(values) > MAX_POINTS:
-        raise too_many(f"{text} alone has more than {MAX_POINTS:,} values")
+        raise Refused(
+            f"{text} has too many values: a sweep holds at most {MAX_POINTS:,} points. "
+            "Narrow it, or let Optuna search an interval(LOW,HIGH) with sweep.trials=N."
+        )
     return Axis(text, position, values)
 
 
@@ -122,10 +125,3 @@ def _interval(text: str, position: int, sweep: IntervalSweep | RangeSweep, log: 
     if not (math.isfinite(low) and math.isfinite(high) and low < high) or (log and low <= 0):
         raise Refused(f"{text}: write finite ends with the lower one first{', and above 0' * log}.")
     return Axis(text, position, (format_value(low), format_value(high)), (low, high), whole, log)
-
-
-def too_many(cause: str) -> Refused:
-    return Refused(
-        f"{cause}, and a sweep holds at most {MAX_POINTS:,} points. "
-        "Narrow it, or let Optuna choose among them with sweep.trials=N."
-    )

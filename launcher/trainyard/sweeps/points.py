@@ -20,7 +20,7 @@ from trainyard.resolver.findings import ERROR, Finding
 from trainyard.resolver.plan import Plan
 from trainyard.runs.launch import check_and_prepare
 from trainyard.sweeps.folder import POINTS, Point, SweepFolder
-from trainyard.sweeps.grammar import MAX_POINTS, Space, read_space, too_many
+from trainyard.sweeps.grammar import MAX_POINTS, Space, read_space
 
 SEARCH_SAMPLE = 200  # of a search's corners, how many are checked at first. Each trial is checked too.
 # The draft holds what the others come to, whether they were set or derived.
@@ -93,7 +93,10 @@ def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
     if endless := [axis.text for axis in space.axes if axis.interval]:
         raise Refused(f"{endless[0]} is for a search. Say how many points Optuna may try, as in sweep.trials=20.")
     if space.size > MAX_POINTS:
-        raise too_many(f"These overrides have {space.size:,} combinations")
+        raise Refused(
+            f"These overrides have {space.size:,} combinations, and a sweep holds at most {MAX_POINTS:,} points. "
+            "Narrow them, or let Optuna choose among them with sweep.trials=N."
+        )
     folder = SweepFolder(config.run.dir) if config.run.dir else None
     begun = folder.begun_points() if folder else set()
     first_with: dict[Hashable, str] = {}
