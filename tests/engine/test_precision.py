@@ -115,6 +115,7 @@ def test_delay_scale_keeps_small_fp16_gradients(stage):
 
 def test_the_wait_for_an_overlapped_reduction_is_a_note_and_not_a_ban():
     asked = ["precision=fp16", "precision.delay_scale=true", "batch.accumulation=4", "sharding.overlap=true"]
+    asked += ["cluster.device=cpu", "cluster.procs_per_node=2"]
     static = ["precision.loss_scale.dynamic=false", "precision.loss_scale.initial=32768"]
 
     report = check(asked)

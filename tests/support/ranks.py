@@ -46,6 +46,7 @@ def _serve(rank, world, folder, connection, environment):
         connection.send_bytes(pickle.dumps(answer))  # by value: torch's own pickling shares memory
         del answer, arguments
         gc.collect()
+        gc.freeze()  # stage 3 runs several full collections as it starts
 
 
 class _Pool:

@@ -1,0 +1,95 @@
+"""The manual's commands, run in a folder that holds the files they name."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import succeeded, trainyard
+from trainyard.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need a cluster, an account or many minutes. Their own tests run them, and here they are only checked.
+ONLY_CHECKED = re.compile(r"cluster=(slurm|ssh|torchrun)|tracker=|model\.path=|^trainyard sweep")
+ELSEWHERE = re.compile(r"examples/digits|^trainyard export")  # test_installs.py and test_export.py
+BRIEF = ["train.epochs=null", "train.steps=2", "batch.global_size=2"]
+
+
+def blocks(page, language=r"\w*"):
+    every = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [text for name, text in every if re.fullmatch(language, name)]
+
+
+def commands(page):
+    lines = (line.removeprefix("$ ") for block in blocks(page) for line in block.replace("\\\n", " ").splitlines())
+    return [line for line in lines if line.startswith("trainyard ") and not ELSEWHERE.search(line)]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    text = (ROOT / "launcher/trainyard/sample.txt").read_text()
+    zero = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "train_batch_size": 64}
+    files = {
+        "book.txt": text,
+        "books/a/b.txt": text * 9,
+        "hostfile": "a slots=8\nb slots=8\n",
+        "ds_config.json": json.dumps(zero),
+    }
+    for page in PAGES:  # a YAML example says in its first line where it goes
+        files |= {
+            found[1]: block for block in blocks(page, "yaml") if (found := re.match(r"# (conf/\S+\.yaml)", block))
+        }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    shutil.copy(ROOT / "tests/support/chat.jsonl", tmp_path / "chats.jsonl")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_work(page, folder, capsys):
+    for line in commands(page):
+        line, _, output = line.partition(" > ")
+        name, *words = shlex.split(line, comments=True)[1:]
+        if name in ("train", "sweep") and ONLY_CHECKED.search(line):
+            words = [word for word in words if word != "--wait" and not word.startswith("run.dir=")]
+            name, words = ("sweep", ["--dry-run", *words]) if name == "sweep" else ("check", words)
+        if name in ("train", "verify"):
+            succeeded(trainyard(name, *words, *BRIEF * (name == "train"), cwd=folder))
+            continue
+        with chdir(folder):
+            assert main([name, *words]) == 0, line
+        printed = capsys.readouterr().out
+        assert printed
+        if output:
+            (folder / output).write_text(printed)
+
+
+@pytest.mark.slow
+def test_the_python_example_works(tmp_path):
+    (program,) = blocks(ROOT / "docs/plugins.md", "python")
+
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
+
+    assert succeeded(result).stdout.startswith("False ['parallel.tp=2']")
+    assert len(list(tmp_path.glob("runs/*/checkpoints/step-00000003"))) == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
