@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ranks import close_pools
 from trainyard.cli import main
 from trainyard.resolver import facts
 
@@ -41,3 +42,10 @@ def model_folder(tmp_path):
         return folder
 
     return write
+
+
+@pytest.fixture
+def fresh_ranks():
+    """Each layout leaves process groups behind. Dozens of their threads spin, and starve a small machine."""
+    yield
+    close_pools()

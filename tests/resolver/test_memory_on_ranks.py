@@ -11,7 +11,7 @@ from trainyard.resolver.estimates.state import state_bytes
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.runs.launch import check_and_prepare
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_ranks")]
 
 BASE = "cluster.device=cpu data.seq_len=32 batch.micro_size=2 batch.accumulation=2"
 # A model of 0.85M parameters gets buckets in the proportion that a large one has.

@@ -12,6 +12,7 @@ from trainyard.resolver.checker import Checker
 from trainyard.resolver.hatch.policy import TUNING, ZERO
 from trainyard_plugins.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("fresh_ranks")
 CONFIGS, IN_CI = 200, 20
 
 
