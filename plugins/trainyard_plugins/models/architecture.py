@@ -103,7 +103,7 @@ def parameters_on_meta() -> Iterator[None]:
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(move):
+    with nn.modules.module.register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
         yield
 
 

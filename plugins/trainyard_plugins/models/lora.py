@@ -25,7 +25,7 @@ def alpha(lora: Lora) -> float:
     return lora.alpha or 2 * lora.rank
 
 
-def adapted_layers(model: Any, lora: Lora) -> dict[str, nn.Module]:
+def adapted_layers(model: Any, lora: Lora) -> dict[str, Any]:
     """Of a model with no adapters yet."""
     head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
