@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import logging
 import os
 import select
 import signal
@@ -57,6 +58,8 @@ def _build_agent(plan: Plan, folder: RunFolder, job: str, meeting: Meeting, star
     from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 
+    # For a rank's death it would log a traceback of its own, and import torch._dynamo to format it: seconds.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
     spec = WorkerSpec(
         role="trainyard",
         local_world_size=plan.procs_per_node,

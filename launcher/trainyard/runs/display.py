@@ -24,14 +24,14 @@ class Display:
         self.progress = Progress(
             TextColumn("step"),
             MofNCompleteColumn(),
-            BarColumn(bar_width=None),
+            BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
             console=Console(file=stream, markup=False, highlight=False, emoji=False),
             disable=not self.console.is_interactive,
             transient=True,
         )
         self.task = self.progress.add_task("starting", total=steps)
-        self.seconds_per_step = 0.0
+        self.seconds_per_step, self.steps_seen = 0.0, 0
         self.printed_at = 0.0
 
     def __enter__(self) -> Self:
@@ -64,7 +64,9 @@ class Display:
     def _show_steps(self, until: int) -> None:
         for record in self.metrics.read() if self.metrics and until else []:
             step, seconds = record["step"], record["step_seconds"]
-            self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
+            self.steps_seen += 1
+            earlier = self.seconds_per_step if self.steps_seen > 2 else seconds  # the first step builds kernels
+            self.seconds_per_step = 0.8 * earlier + 0.2 * seconds
             left = timedelta(seconds=round(self.seconds_per_step * (self.steps - step)))
             self.progress.update(self.task, completed=step, description=f"{_summary(record)}  {left} left")
             due = step % max(1, self.steps // PLAIN_LINES) == 0 or step == self.steps or "eval_loss" in record

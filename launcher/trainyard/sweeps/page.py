@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from html import escape
-from statistics import fmean
+from statistics import fmean, median_low
 
 from trainyard.runs.folder import RunFolder
 from trainyard.sweeps.results import PointResult, SweepResult, read_metrics
@@ -76,7 +76,7 @@ def _chart(metric: str, points: Sequence[PointResult], curves: Sequence[Curve]) 
         return
     low, high = (pick(value for curve in present for _, value in curve) for pick in (min, max))
     if metric.endswith("loss"):  # one point that diverged must not flatten the others
-        high = max(low, min(high, 1.5 * max(value for _, value in present[0])))
+        high = max(low, min(high, 1.25 * median_low(max(value for _, value in curve) for curve in present)))
     xs, ys = _ticks(0, max(curve[-1][0] for curve in present), finest=1), _ticks(low, high)
 
     def x(step: float) -> float:
