@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ranks import close_pools
+
 # Ranks outnumber the cores here, and threads that spin would starve them.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
@@ -17,3 +19,10 @@ def private_cache(tmp_path_factory):
 def importable_tests(monkeypatch):
     """Lets a run that is started from the command line import tests.support, as it would a user's package."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ranks_for_one_module():
+    """Idle ranks go on polling, which slows whatever runs next."""
+    yield
+    close_pools()

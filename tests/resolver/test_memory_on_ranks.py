@@ -93,3 +93,8 @@ def test_stage_2_keeps_whole_the_gradients_that_its_slice_cuts(more, record_prop
 def test_hugging_face_families(config, model_folder, record_property):
     model = f"model=hf model.path={model_folder(**config)} model.pretrained=false"
     assert_close(f"{BASE} {model} batch.micro_size=16 sharding.stage=0", record_property)
+
+
+def test_lora(model_folder, record_property):
+    model = f"model=hf model.path={model_folder(**SMALL_LLAMA)} model.pretrained=false lora.rank=4"
+    assert_close(f"{BASE} {model} batch.micro_size=16 cluster.procs_per_node=2 sharding.stage=1", record_property)

@@ -11,6 +11,7 @@ from trainyard.resolver.facts import Facts
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.plugins import chosen_rules
 from trainyard.resolver.rules.rule import Rule
 
 
@@ -30,7 +31,9 @@ class Resolution:
 
 def resolve(validated: Validated, facts: Facts) -> Resolution:
     draft = Draft(validated, facts)
-    return Resolution(draft, [finding for rule in RULES for finding in _apply(rule, draft)])
+    return Resolution(
+        draft, [finding for rule in (*RULES, *chosen_rules(draft.config)) for finding in _apply(rule, draft)]
+    )
 
 
 def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:

@@ -5,8 +5,9 @@ from trainyard.config.keys import OPERATIONAL, key
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """How the check judges its estimates."""
+    """Which rules the check applies, and how it judges its estimates."""
 
+    rules: tuple[str, ...] = key((), "Installed rule plugins to apply, by entry-point name.", OPERATIONAL)
     waive: tuple[str, ...] = key((), "Rules that rest on an estimate, and that may not refuse this run.", OPERATIONAL)
     device_memory_gib: float | None = key(
         None, "Memory of one GPU. Unset: that of cluster.gpu, or of the GPUs here.", OPERATIONAL, above=0, at_most=1e6

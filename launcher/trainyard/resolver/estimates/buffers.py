@@ -22,7 +22,7 @@ class Buffers:
 def transient_buffers(work: Workload, share: Share) -> Buffers:
     if work.sharding.stage == 0:  # reduced in place
         return Buffers()
-    return _stage_3(work, share) if work.sharding.stage == 3 else _stages_1_and_2(work, share)
+    return _stage_3(work, share) if work.sharding.stage == 3 else _stages_1_and_2(work, work.trained(share))
 
 
 def _stages_1_and_2(work: Workload, share: Share) -> Buffers:

@@ -56,6 +56,7 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     stage, single_pass = work.sharding.stage, work.batch.accumulation == 1
     kept, flowing = activations.kept_bytes(work, share), activations.backward_bytes(work, share)
     held, extra = kept * activations.in_flight(work, share), transient_buffers(work, share)
+    share = work.trained(share)
     # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.
     absent = state.gradients * (stage in (1, 2) and single_pass)
     head_gradient = share.head * work.activation_bytes  # formed in forward, with the loss
@@ -93,7 +94,8 @@ def host_memory(work: Workload) -> HostMemory:
         training = max(training, held * work.procs_per_node)
         # At stage 0 one copy of the model writes it all.
         writers = work.procs_per_node if work.sharding.stage else min(work.procs_per_node, _copy_ranks(work))
-        written = checkpoint_bytes(work.shard(share) if work.sharding.stage else share.parameters, work.moments)
+        saved = work.trained(share)
+        written = checkpoint_bytes(work.shard(saved) if work.sharding.stage else saved.parameters, work.moments)
         saving = max(saving, held * work.procs_per_node + written * writers)
     return HostMemory(training, saving)
 

@@ -24,12 +24,15 @@ def holds_only_own_gradients(work: Workload) -> bool:
 
 def state_bytes(work: Workload, share: Share) -> tuple[State, State]:
     """On one rank's device, and on the host for it."""
-    sharding, shard = work.sharding, work.shard(share)
+    sharding, frozen = work.sharding, 0
+    if work.adapters:
+        frozen, share = work.shard(share) if sharding.stage == 3 else share.parameters, work.trained(share)
+    shard = work.shard(share)
     updated, with_gradient, resident = (
         shard if is_sharded else share.parameters
         for is_sharded in (sharding.stage >= 1, holds_only_own_gradients(work), sharding.stage == 3)
     )
-    weights, gradients = resident * work.weight_bytes, with_gradient * work.gradient_bytes
+    weights, gradients = (resident + frozen) * work.weight_bytes, with_gradient * work.gradient_bytes
     # In fp32 the masters are the weights, unless offload keeps them apart.
     has_masters = work.weight_bytes < FP32 or sharding.offload_optimizer or (sharding.offload_param and work.on_gpu)
     optimizer = updated * FP32 * (has_masters + work.moments)

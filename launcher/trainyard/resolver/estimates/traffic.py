@@ -35,14 +35,18 @@ def flows(work: Workload, share: Share) -> dict[str, Flow]:
 
 def _data_parallel(work: Workload, share: Share) -> Flow:
     degrees, stage = work.degrees, work.sharding.stage
-    moved = share.dense * _others(degrees.dp) + share.experts * _others(degrees.dp // degrees.ep or 1)
+    trained, whole = (
+        part.dense * _others(degrees.dp) + part.experts * _others(degrees.dp // degrees.ep or 1)
+        for part in (work.trained(share), share)
+    )
     reductions = work.batch.accumulation if stage >= 2 else 1
     # Below stage 3 DeepSpeed all-reduces each bucket, which is twice a reduce-scatter.
     gradients = reductions * work.gradient_bytes * (1 if stage == 3 else 2)
     gathers = 2 * work.batch.accumulation if stage == 3 else min(stage, 1)
-    buckets = -(-share.parameters // work.zero["reduce_bucket_size"])
+    buckets = -(-work.trained(share).parameters // work.zero["reduce_bucket_size"])
     calls = reductions * buckets + gathers * (7 * share.layers if stage == 3 else 1)
-    return Flow(int(moved * (gradients + gathers * work.weight_bytes)), calls, degrees.dp, degrees.tp)
+    sent = trained * gradients + (whole if stage == 3 else trained) * gathers * work.weight_bytes
+    return Flow(int(sent), calls, degrees.dp, degrees.tp)
 
 
 def traffic_bytes(work: Workload) -> dict[str, int]:

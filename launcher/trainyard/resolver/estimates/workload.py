@@ -1,6 +1,6 @@
 """What the estimates rest on, and the part of the model that one rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +9,14 @@ from trainyard.config.sections.numerics import Precision
 from trainyard.resolver.deepspeed_config import zero_settings
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.plan import BatchSizes, Degrees
-from trainyard.resolver.shape import Shape
+from trainyard.resolver.shape import Shape, lora_parameters
 
 FP32 = 4
 BYTES = {"fp32": FP32, "bf16": 2, "fp16": 2}
 # An estimate is skipped if one of these is invalid, as it would be for another run than the user's.
 _INPUTS = (
     "sharding.stage", "sharding.offload_optimizer", "sharding.offload_param", "precision.dtype", "precision.level",
-    "precision.main_grad", "optimizer.kind", "data.seq_len", "train.recompute",
+    "precision.main_grad", "optimizer.kind", "data.seq_len", "train.recompute", "lora.rank", "lora.targets",
 )  # fmt: skip
 
 
@@ -55,6 +55,7 @@ class Workload:
     recompute: bool
     precision: Precision
     sharding: Sharding
+    adapters: int  # LoRA parameters. With any, nothing else is trained
     moments: int  # fp32 values that the optimizer keeps for each weight
     zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
 
@@ -76,6 +77,7 @@ class Workload:
             recompute=config.train.recompute,
             precision=config.precision,
             sharding=config.sharding,
+            adapters=lora_parameters(draft.shape, config.lora) if config.lora.rank else 0,
             moments=moment_count(draft),
             zero=zero_settings(draft),
         )
@@ -112,6 +114,13 @@ class Workload:
     def shard(self, share: Share) -> int:
         """What ZeRO leaves to each rank. An expert has only dp / ep copies to be spread over."""
         return -(-(share.dense + share.experts * self.degrees.ep) // self.degrees.dp)
+
+    def trained(self, share: Share) -> Share:
+        """The part of a share that has gradients and optimizer state."""
+        if not self.adapters:
+            return share
+        block = self.adapters // share.layers
+        return replace(share, dense=self.adapters, experts=0, block=block, head=0, matrix=block, largest=block)
 
     @cached_property
     def shares(self) -> list[Share]:

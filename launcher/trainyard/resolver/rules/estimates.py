@@ -111,7 +111,10 @@ def disk_space(draft: Draft) -> Iterator[Problem]:
     """A checkpoint holds fp32 weights and moments. The oldest is removed only once the newest is whole."""
     draft.require("optimizer.kind")
     settings, run = draft.config.checkpoint, draft.facts.run
-    size = checkpoint_bytes(draft.shape.parameters, moment_count(draft))
+    lora = draft.config.lora
+    size = checkpoint_bytes(
+        lora_parameters(draft.shape, lora) if lora.rank else draft.shape.parameters, moment_count(draft)
+    )
     saves = -(-(draft.steps - run.saved_step) // (settings.every or draft.steps))
     kept_already = min(settings.keep, -(-run.saved_step // (settings.every or draft.steps)))
     count = min(saves, settings.keep + 1 - kept_already)
