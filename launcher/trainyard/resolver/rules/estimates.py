@@ -13,6 +13,7 @@ from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Deferred,
 from trainyard.resolver.gpus import BF16_CAPABILITY, target_gpu
 from trainyard.resolver.layouts import OFFLOAD_KEYS, find_layouts, with_values
 from trainyard.resolver.rules.rule import Rule, rule
+from trainyard.resolver.shape import lora_parameters
 
 ADVICE = "`trainyard plan` lists the layouts that fit."
 TOLERABLE_SLOWDOWN = 1.25  # that a fix may cost, against the fastest layout, for having fewer changes
