@@ -56,3 +56,15 @@ def test_the_limit_on_failures_holds_without_a_controller(servers, scene):
     assert failed.returncode == 1
     assert json.loads(failed.stdout)["counts"] == {"failed": 1, "stopped": 2}
     assert "the real cause" in failed.stderr
+
+
+def test_points_of_different_sizes_go_out_as_arrays_that_wait_for_each_other(servers, scene):
+    words = [*scene.words, "cluster=slurm", "cluster.nodes=1,2", "train.seed=0,1", "cluster.sbatch=['--hold']"]
+
+    servers.answer("sweep", *words, "sweep.concurrency=3")
+
+    first, second = sorted(servers.run("squeue", "--noheader", "--format=%D %F %K %E").stdout.splitlines())
+    assert first.split()[2] == "0-1%3"
+    assert second.startswith("2 ")
+    assert f"afterany:{first.split()[1]}" in second
+    assert servers.answer("cancel", scene.run)["counts"] == {"stopped": 4}

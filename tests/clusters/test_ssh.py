@@ -1,3 +1,4 @@
+import json
 import signal
 
 import pytest
@@ -106,3 +107,19 @@ def test_a_node_that_is_not_fit_is_named_before_step_one(servers, tmp_path, two_
     assert all(message in failed.stderr for message in messages), failed.stderr
     assert "Traceback" not in failed.stderr
     assert not losses(tmp_path)
+
+
+def test_a_sweep_shares_out_the_hosts_and_is_cancelled_from_another_shell(servers, scene):
+    scene.ask("hold")
+    sweep = servers.start(
+        "sweep", *scene.words, *servers.ssh, "cluster.hosts=[n1,n2]", "cluster.nodes=1", "train.seed=0,1"
+    )
+    wait_until(lambda: len(list(scene.faults.glob("holding-*"))) == 2 or sweep.poll() is not None, PATIENCE)
+
+    cancelled = servers.answer("cancel", scene.run)
+
+    assert cancelled["counts"] == {"stopped": 2}
+    hosts = [json.loads(path.read_text())["host"] for path in scene.run.glob("points/*/logs/node-0.json")]
+    assert sorted(hosts) == ["n1", "n2"]
+    assert sweep.wait(PATIENCE) == 143
+    scene.assert_no_process_is_left()
