@@ -79,7 +79,8 @@ def mean_loss(model, batches):
     """The model sees each document alone, so it cannot attend to another."""
     pairs = [(tokens, labels) for tokens, labels in documents(batches) if (labels != IGNORED).any()]
     logits = torch.cat([model(input_ids=tokens[None], use_cache=False).logits[0] for tokens, _ in pairs])
-    return F.cross_entropy(logits.float(), torch.cat([labels for _, labels in pairs]))
+    # In float64: over a real vocabulary, torch's fp32 softmax loses the smallest terms of its sum.
+    return F.cross_entropy(logits.double(), torch.cat([labels for _, labels in pairs]))
 
 
 def plain_steps(model, steps):

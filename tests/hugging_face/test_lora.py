@@ -8,7 +8,16 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.hugging_face.models import save_model
-from tests.hugging_face.runs import SETTINGS, load, mean_loss, measures, plain_steps, train, update_error
+from tests.hugging_face.runs import (
+    SETTINGS,
+    load,
+    mean_loss,
+    measures,
+    plain_steps,
+    short_documents,
+    train,
+    update_error,
+)
 from tests.support.commands import losses, succeeded, trainyard
 from tests.support.plans import plan_for
 from trainyard.cli import main
@@ -104,11 +113,11 @@ def test_a_wrong_target_of_a_family_that_check_does_not_know_is_refused_before_s
 
 @pytest.mark.slow
 def test_a_lora_run_resumes_under_another_stage(tmp_path):
-    model = [*LORA, f"model.path={save_model(tmp_path / 'start')}", "data=sample"]
+    model = [*LORA, f"model.path={save_model(tmp_path / 'start')}"]
     unbroken, _ = train(tmp_path / "unbroken", 2, *model, "train.steps=4")
     train(tmp_path / "run", 2, *model, "sharding.stage=3")
 
-    again = [*SETTINGS, *model, "data.tokenizer=bytes", "train.steps=4", f"run.dir={tmp_path / 'run'}"]
+    again = [*SETTINGS, *model, *short_documents(tmp_path), "train.steps=4", f"run.dir={tmp_path / 'run'}"]
     succeeded(trainyard("train", *again, "sharding.stage=1"))
 
     assert losses(tmp_path / "run") == pytest.approx([record["loss"] for record in unbroken[2:]], rel=1e-4)

@@ -94,6 +94,12 @@ def test_a_whole_job(tmp_path, path, kind, seq_len, stage, no_dropout):
     with torch.no_grad():
         before, after = (mean_loss(model, held_out).item() for model in (original, exported))
     assert after == pytest.approx(last["eval_loss"], rel=1e-5)
+
+    steps = [corpus.batch(sample_indices(0, len(corpus), range(2 * step, 2 * step + 2))) for step in range(STEPS)]
+    expected = trainer_losses(original, steps, tmp_path / "trainer")
+    apart = max(abs(ours - theirs) for ours, theirs in zip(losses(run), expected, strict=True))
+    print(f"perplexity {math.exp(before):.1f} to {math.exp(after):.2f}; losses within {apart:.1e} of the Trainer's")
+    assert apart < 1e-3
     assert last["eval_perplexity"] < math.exp(before) / 2
 
     if kind == "chat":
@@ -104,9 +110,3 @@ def test_a_whole_job(tmp_path, path, kind, seq_len, stage, no_dropout):
     written = tokenizer.decode(exported.generate(**prompt, max_new_tokens=20, do_sample=False)[0])
     assert "takes the" in written
     assert kind == "text" or written.endswith(tokenizer.eos_token), "it has learnt to stop"
-
-    steps = [corpus.batch(sample_indices(0, len(corpus), range(2 * step, 2 * step + 2))) for step in range(STEPS)]
-    expected = trainer_losses(original, steps, tmp_path / "trainer")
-    apart = max(abs(ours - theirs) for ours, theirs in zip(losses(run), expected, strict=True))
-    print(f"perplexity {math.exp(before):.1f} to {math.exp(after):.2f}; losses within {apart:.1e} of the Trainer's")
-    assert apart < 1e-3
