@@ -106,7 +106,7 @@ def test_a_whole_job(tmp_path, path, kind, seq_len, stage, no_dropout):
         turns = [{"role": "system", "content": "Yard."}, {"role": "user", "content": "The coal?"}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     else:
-        prompt = tokenizer("Road", return_tensors="pt")
+        prompt = tokenizer("Road 7 takes", return_tensors="pt")
     written = tokenizer.decode(exported.generate(**prompt, max_new_tokens=20, do_sample=False)[0])
-    assert "takes the" in written
-    assert kind == "text" or written.endswith(tokenizer.eos_token), "it has learnt to stop"
+    assert " to the " in written
+    assert written.endswith(tokenizer.eos_token), "it has learnt to stop"
