@@ -1,8 +1,6 @@
 """Starts one node's ranks through torch's elastic agent, and ends them when one ends or its input closes."""
 
 import argparse
-import gc
-import importlib
 import logging
 import os
 import select
@@ -28,6 +26,7 @@ from trainyard.runs.signals import STOP_SIGNALS
 from trainyard_plugins import worker
 from trainyard_plugins.meeting import Meeting, wait_for
 from trainyard_plugins.preflight import check_node
+from trainyard_plugins.start_up import import_ahead
 
 # Ranks end together. One that outlives another by this long is waiting for it in a collective.
 GRACE_SECONDS = 3.0
@@ -46,10 +45,7 @@ def _start_method(plan: Plan) -> str:
     if plan.device == "cuda" or sys.platform != "linux":
         return "spawn"
     modules = ["engines.engine", "session", *["models.hugging_face"] * (plan.config.model.kind == "hf")]
-    for module in modules:
-        with suppress(Exception):  # a worker meets the same error, and reports it
-            importlib.import_module(f"trainyard_plugins.{module}")
-    gc.freeze()
+    import_ahead(f"trainyard_plugins.{module}" for module in modules)
     return "fork"
 
 

@@ -21,6 +21,7 @@ from trainyard.runs.failures import Blame, record_failure
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.signals import STOP_SIGNALS
 from trainyard_plugins.preflight import join_and_all_reduce
+from trainyard_plugins.start_up import import_ahead
 from trainyard_plugins.watchdog import Watchdog
 
 TRAINING = "trainyard_plugins.session:train"
@@ -64,6 +65,7 @@ def run_rank(folder: RunFolder, rank: int, job: str) -> None:
 
     join_and_all_reduce(plan, lambda error: fail(error, folder, rank))
     watchdog = Watchdog(plan.config.cluster)
+    import_ahead([])
 
     def wants_to_stop() -> bool:
         watchdog.step_begins()

@@ -1,11 +1,13 @@
 """Users' own models, optimizers and buffers get ZeRO, precision, checkpoints and verify with no extra work."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
 
 from tests.checkpoints.test_any_layout import column, go_on
-from tests.support.commands import trainyard
+from tests.support.commands import succeeded, trainyard
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import RankFailed, on_ranks
 from trainyard import check
@@ -126,6 +128,21 @@ def test_running_statistics_are_in_the_checkpoint(precision, tmp_path):
 def test_a_broken_plugin_is_named(asked, words):
     with pytest.raises(RankFailed, match=f"Refused: .*{words}"):
         on_ranks(1, go_on, plan_for("cluster.device=cpu", *asked), 1)
+
+
+def test_a_cluster_of_the_users_own_starts_the_run(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from trainyard.clusters.local import LocalCluster\n"
+        "class Noting(LocalCluster):\n"
+        "    def start(self, plan, folder):\n"
+        "        (folder.path / 'note').write_text(str(plan.world_size))\n"
+        "        return super().start(plan, folder)\n"
+    )
+    asked = [*SMALL, "train.steps=2", "cluster._target_=mine.Noting", f"run.dir={tmp_path / 'run'}"]
+
+    succeeded(trainyard("train", *asked, *check(asked).fix, env=os.environ | {"PYTHONPATH": str(tmp_path)}))
+
+    assert (tmp_path / "run/note").read_text() == "1"
 
 
 def test_the_check_imports_nothing_that_a_config_names(tmp_path):

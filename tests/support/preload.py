@@ -1,10 +1,9 @@
 """Imported once by the fork server, so that a new set of ranks starts at once."""
 
-import gc
-import importlib
 import os
 
+from trainyard_plugins.start_up import import_ahead
+
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
-for name in ("trainyard_plugins.engines.engine", "trainyard_plugins.models.hugging_face", "torch._dynamo"):
-    importlib.import_module(name)
-gc.freeze()
+OURS = ("engines.engine", "models.hugging_face", "verification.verdict")
+import_ahead(["torch._dynamo", "pytest", "tests.support.plans", *(f"trainyard_plugins.{name}" for name in OURS)])

@@ -58,7 +58,7 @@ def _run_ranks(plan: Plan, folder: RunFolder) -> dict[str, Any]:
     if failure := real_failure(folder):  # the folder, and with it the log that this names, is about to go
         kind = Refused if failure.exit_code == Refused.exit_code else RunFailed
         raise kind(failure.message.partition("\n  Its log:")[0])
-    raise RunFailed(f"The ranks did not start:\n{folder.agent_log(0).read_text(errors='replace')[-2000:]}")
+    raise RunFailed(f"The ranks ended with code {exit_code}. `trainyard doctor` checks this machine.")
 
 
 def _strict(value: Any) -> Any:

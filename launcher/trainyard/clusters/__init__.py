@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from trainyard.registry import call_plugin
 from trainyard.resolver.plan import Plan
 from trainyard.runs.folder import RunFolder
 
@@ -15,3 +16,7 @@ class Job(Protocol):
 class Cluster(Protocol):
     def start(self, plan: Plan, folder: RunFolder) -> AbstractContextManager[Job]:
         """Leaving the context ends every process that is left. `trainyard.clusters.agents` does most of it."""
+
+
+def load_cluster(plan: Plan) -> Cluster:
+    return call_plugin("clusters", plan.config.cluster.kind, plan.config.cluster._target_)

@@ -10,6 +10,7 @@ from typing import TextIO
 
 import yaml
 
+from trainyard.clusters import load_cluster
 from trainyard.clusters.slurm import goes_to_queue
 from trainyard.clusters.torchrun import torchrun_command
 from trainyard.config.overrides import format_changes, merge_overrides
@@ -98,7 +99,7 @@ def launch(report: Report, command: Sequence[str], stream: TextIO, wait: bool = 
 
 def _start(plan: Plan, folder: RunFolder, stream: TextIO, signals: list[int]) -> RunResult:
     kind, is_new = plan.config.cluster.kind, not folder.path.exists()
-    cluster = None if kind == "torchrun" or goes_to_queue(plan) else load_plugin("clusters", kind)()
+    cluster = None if kind == "torchrun" or goes_to_queue(plan) else load_cluster(plan)
     with FolderLock(folder.lock) as lock, on_stop_signals(signals.append):
         refuse_if_queued(folder)  # one that was submitted while this launch waited for the lock
         forget_earlier_launch(folder)

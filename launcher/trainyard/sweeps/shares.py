@@ -3,11 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from trainyard.clusters import Cluster
+from trainyard.clusters import Cluster, load_cluster
 from trainyard.clusters.cores import usable_cores
 from trainyard.clusters.local import LocalCluster
 from trainyard.clusters.ssh import SshCluster
-from trainyard.registry import load_plugin
 from trainyard.resolver.facts.cluster import host_names
 from trainyard.resolver.plan import Plan
 
@@ -55,7 +54,7 @@ class Shares:
         if kind == "host":
             return SshCluster(names)
         if kind == "turn":
-            return load_plugin("clusters", plan.config.cluster.kind)()
+            return load_cluster(plan)
         threads = self.cores // len(self.gpus) if kind == "gpu" else len(names) // plan.procs_per_node
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, threads))}
         return LocalCluster(

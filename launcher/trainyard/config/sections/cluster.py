@@ -8,6 +8,7 @@ SLURM_GPUS = Needs("cluster=slurm with GPUs", lambda c: c.cluster.kind == "slurm
 SSH = Needs("cluster=ssh", lambda c: c.cluster.kind == "ssh")
 REMOTE = Needs("cluster=slurm or cluster=ssh", lambda c: c.cluster.kind not in ("local", "torchrun"))
 SUPERVISED = Needs("a cluster other than torchrun, which has --max-restarts", lambda c: c.cluster.kind != "torchrun")
+OWN = Needs("cluster=own", lambda c: c.cluster.kind == "own")
 NETWORK = Needs("more than one node", lambda c: c.cluster.nodes > 1)
 OWN_RENDEZVOUS = Needs("more than one node on Slurm or ssh", lambda c: NETWORK.holds(c) and REMOTE.holds(c))
 
@@ -16,7 +17,8 @@ OWN_RENDEZVOUS = Needs("more than one node on Slurm or ssh", lambda c: NETWORK.h
 class Cluster:
     """Where the ranks run."""
 
-    kind: str = key("local", "The cluster plugin: local, slurm, ssh, torchrun, or an installed one.", OPERATIONAL)
+    kind: str = key("local", "The cluster plugin: local, slurm, ssh, torchrun, own, or an installed one.", OPERATIONAL)
+    _target_: str | None = key(None, "The import path of your own cluster class, for cluster=own.", OPERATIONAL, OWN)
     nodes: int = key(1, "Machines.", LAYOUT, at_least=1, at_most=100_000)
     procs_per_node: int | None = key(
         None,

@@ -24,6 +24,16 @@ def _is_queued(draft: Draft) -> bool:
     return draft.config.cluster.kind == "slurm" and draft.facts.cluster.allocated_nodes is None
 
 
+@rule("own-cluster", keys=("cluster.kind", "cluster._target_"))
+def own_cluster(draft: Draft) -> Iterator[Problem]:
+    """Your own cluster class takes the place of a built-in one, whose checks then do not apply."""
+    cluster = draft.config.cluster
+    if cluster._target_ and cluster.kind != "own":
+        yield Problem(f"cluster={cluster.kind} would not use your class.", [{"cluster": "own"}])
+    elif cluster.kind == "own" and not cluster._target_:
+        yield Problem("cluster=own needs cluster._target_: the import path of your class.")
+
+
 @rule("cluster-client", keys=("cluster.kind",))
 def cluster_client(draft: Draft) -> Iterator[Problem]:
     """Slurm is driven through its own commands, and ssh hosts through the ssh program."""

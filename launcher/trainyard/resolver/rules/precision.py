@@ -57,9 +57,7 @@ def delayed_division_waits(draft: Draft) -> Iterator[Problem]:
         and draft.batch.accumulation > 1
         and draft.wait_for_reduction
     ):
-        yield Problem(
-            f"The step waits for the overlapped reduction before it divides by {draft.batch.accumulation}."
-        )
+        yield Problem(f"The step waits for the overlapped reduction before it divides by {draft.batch.accumulation}.")
 
 
 @rule(

@@ -1,0 +1,2 @@
+# Set cluster._target_.
+kind: own
