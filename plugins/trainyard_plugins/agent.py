@@ -38,13 +38,21 @@ def share_threads(ranks: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
     # OpenMP's long spin makes a step many times slower as soon as anything else wants a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Large tensors on the host are made anew in each step. With huge pages, touching them first costs far less.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _start_method(plan: Plan) -> str:
     """On CPU the ranks are forked, so that they share one import of everything. CUDA does not survive a fork."""
     if plan.device == "cuda" or sys.platform != "linux":
         return "spawn"
-    modules = ["engines.engine", "session", *["models.hugging_face"] * (plan.config.model.kind == "hf")]
+    modules = [
+        "engines.engine",
+        "session",
+        "models.decoder",
+        "data.corpus",
+        *["models.hugging_face"] * (plan.config.model.kind == "hf"),
+    ]
     import_ahead(f"trainyard_plugins.{module}" for module in modules)
     return "fork"
 

@@ -15,11 +15,12 @@ import pytest
 from tests.support.commands import losses, metrics, start, succeeded, trainyard, wait_until
 from tests.support.plans import SMALL
 from trainyard import check
+from trainyard.resolver.facts.data import SAMPLE
 from trainyard.runs.checkpoints import list_checkpoints
 
 STEPS = 30  # the sample has about 170 sequences of this length, so an epoch ends near step 15
 RUN = [*SMALL, "cluster.procs_per_node=2", "sharding.stage=2", f"train.steps={STEPS}", "optimizer.lr=3e-3"]
-RUN += ["data.seq_len=48", "checkpoint.every=2", "schedule.warmup_steps=4"]
+RUN += ["data=text", f"data.path={SAMPLE}", "data.seq_len=48", "checkpoint.every=2", "schedule.warmup_steps=4"]
 
 
 @pytest.fixture(scope="module")
@@ -190,10 +191,10 @@ def test_the_layout_and_the_length_may_change(unbroken, change):
     assert check([*RUN, f"run.dir={unbroken}", change]).ok
 
 
-def test_other_text_under_the_same_name_is_refused(copy, tmp_path):
+def test_other_text_is_refused(copy, tmp_path):
     (text := tmp_path / "book.txt").write_text("Another story altogether. " * 40)
 
-    result = trainyard("train", *RUN, "data=text", f"data.path={text}", f"run.dir={copy}")
+    result = trainyard("train", *RUN, f"data.path={text}", f"run.dir={copy}")
 
     assert result.returncode == 2 and "its tokens were others" in result.stdout
 

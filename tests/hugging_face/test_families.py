@@ -1,11 +1,9 @@
 """Each family's network, in one process, against transformers' own forward pass."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.hugging_face.models import LLAMA, save_model
 from tests.hugging_face.runs import load, mean_loss
@@ -16,7 +14,6 @@ from trainyard.resolver.shape import lora_parameters
 from trainyard_plugins.boxes import Box
 from trainyard_plugins.mesh import Mesh
 from trainyard_plugins.models import decoder, hugging_face
-from trainyard_plugins.models.architecture import load_config
 from trainyard_plugins.models.unpacking import unpack
 from trainyard_plugins.tasks import IGNORED
 
@@ -110,7 +107,7 @@ def test_the_built_in_decoder_has_the_logits_of_transformers(tmp_path, rope):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_counts_of_parameters_are_exact_also_for_a_shrunken_shape(tmp_path, family):
+def test_the_counts_of_parameters_are_exact(tmp_path, family):
     targets = {"gpt2": "c_proj", "gpt_neox": "dense"}.get(family, "q_proj,self_attn.v_proj")
     save_model(tmp_path, family)
     for chosen in ("", targets):
@@ -120,12 +117,6 @@ def test_the_counts_of_parameters_are_exact_also_for_a_shrunken_shape(tmp_path, 
         assert parameters.keys() == {part.name for part in filled(plan).placements.values()}
         assert model.num_parameters(only_trainable=True) == lora_parameters(plan.shape, plan.config.lora)
         assert model.num_parameters() - model.num_parameters(only_trainable=True) == plan.shape.parameters
-
-    smaller = replace(plan.shape, layers=1, hidden=16, head_dim=4, ffn=8, vocab=257)
-    shrunk = AutoModelForCausalLM.from_config(load_config(replace(plan, shape=smaller)))
-    assert shrunk(TOKENS).logits.shape[-1] == 257
-    assert shrunk.get_input_embeddings().weight.shape == (257, 16)
-    assert not any(".1." in name for name, _ in shrunk.named_parameters())
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral", "mamba"])

@@ -12,7 +12,7 @@ from trainyard.config.schema import KEYS
 from trainyard.config.validate import Validated
 from trainyard.resolver.facts import Facts
 from trainyard.resolver.facts.hub import tokenizer_name
-from trainyard.resolver.families import family_shape
+from trainyard.resolver.families import model_shape
 from trainyard.resolver.plan import BatchSizes, Degrees
 from trainyard.resolver.shape import BYTES_VOCAB, Shape, decoder_shape
 
@@ -151,7 +151,7 @@ class Draft:
         if not self.validated.invalid.isdisjoint(_SHAPE_KEYS):
             return None
         if self.facts.model:
-            return family_shape(self.facts.model.config)
+            return model_shape(model, self.facts.model.config)
         if not model.is_built_in or model.hidden < model.heads:
             return None
         try:

@@ -1,5 +1,7 @@
 """Gives a blueprint's parameters memory, one at a time, so that stage 3 never holds the whole model."""
 
+import ctypes
+from contextlib import suppress
 from typing import Any
 
 import deepspeed
@@ -37,6 +39,13 @@ def allocate(blueprint: Blueprint, source: TensorSource, plan: Plan, mesh: Mesh)
             )
         else:
             first.convert_to_zero_parameters(param_list=[parameter])
+        _return_freed_memory()
     for buffer in blueprint.network.buffers():  # in place: the blueprint refers to these very tensors
         if buffer.device != mesh.device:
             torch.utils.swap_tensors(buffer, buffer.to(mesh.device))
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep each whole parameter that was freed between two shards."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -76,7 +76,7 @@ class DeepSpeedEngine:
         groups = [{"params": [parameter for parameter in trained if not self.placements[parameter].split_by_ep]}]
         if experts := [parameter for parameter in trained if self.placements[parameter].split_by_ep]:
             name = patches.expert_group_name(self.mesh)
-            self.objective.add_module("expert_marker", patches.ExpertMarker(self.plan.config.model.experts))
+            self.objective.add_module("expert_marker", patches.ExpertMarker(self.placements[experts[0]].full_shape[0]))
             for parameter in experts:
                 parameter.allreduce, parameter.group_name = False, name
             return [*groups, {"params": experts, "moe": True, "name": name}]

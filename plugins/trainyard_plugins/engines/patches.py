@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed
 from deepspeed.moe.layer import MoE
+from deepspeed.runtime import compiler
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
@@ -42,6 +43,15 @@ def expert_group_name(mesh: Mesh) -> str:
     return f"ep_size_{mesh.expert.size}"
 
 
+def _import_muon_uncompiled() -> None:
+    """ZeRO imports Muon in its first backward. Its decorators would load torch's compiler, which takes seconds."""
+    original, compiler.compile = compiler.compile, lambda *_, **__: lambda function: function
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        compiler.compile = original
+
+
 def start_deepspeed(mesh: Mesh) -> None:
     """Joins DeepSpeed to the process group, and makes it forget any earlier engine's layout."""
     if problem := deepspeed_problem(deepspeed.__version__):
@@ -50,6 +60,7 @@ def start_deepspeed(mesh: Mesh) -> None:
         # An op for inference that takes over a minute to compile. The attribute `comm.torch` is torch itself.
         vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch runs fp16 on any CPU
+    _import_muon_uncompiled()
     deepspeed.init_distributed("nccl" if mesh.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
     groups.mpu = groups.mesh_device = None
     for table, axis in (

@@ -100,7 +100,7 @@ def _write_model(
 ) -> None:
     asked = plan.config.model
     if asked.path:
-        model = skeleton(read_config(asked.path, plan.shape))
+        model = skeleton(read_config(asked.path))
     else:
         assert plan.shape is not None
         model = skeleton(decoder_config(plan.shape, asked.aux_loss_weight))

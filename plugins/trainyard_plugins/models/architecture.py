@@ -1,6 +1,5 @@
 """A transformers model from its config alone."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,6 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainyard.errors import Refused
-from trainyard.resolver.families import LLAMA_LIKE, family_shape
 from trainyard.resolver.plan import Plan
 from trainyard.resolver.shape import Shape
 from trainyard_plugins.models.pretrained import fetch
@@ -19,8 +17,8 @@ _DROPOUT_NAMES = ("dropout", "pdrop", "dropout_prob", "dropout_rate")
 
 
 def load_config(plan: Plan) -> Any:
-    """The config at model.path, with the run's dropout, and with the sizes of `plan.shape` where those differ."""
-    config = read_config(plan.config.model.path or "", plan.shape)
+    """The config at model.path, with the run's dropout."""
+    config = read_config(plan.config.model.path or "")
     if (rate := plan.config.model.dropout) is not None:
         for part in (config, config.get_text_config()):
             for name, value in part.to_dict().items():
@@ -29,53 +27,29 @@ def load_config(plan: Plan) -> Any:
     return config
 
 
-def read_config(path: str, shape: Shape | None) -> Any:
+def read_config(path: str) -> Any:
     if (file := fetch(path, "config.json")) is None:
         raise Refused(f"{path} has no config.json. Check model.path.")
     try:
-        stated = json.loads(file.read_text(encoding="utf-8-sig"))
-        if shape and (own := family_shape(stated)) and _sizes(own, own.family) != _sizes(shape, own.family):
-            return AutoConfig.for_model(**_resized(stated, shape))
         return AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
     except Exception as error:
         raise Refused(f"transformers cannot read the config of {path}: {str(error)[:400]}") from error
 
 
-def _sizes(shape: Shape, family: str) -> dict[str, Any]:
-    sizes = {"vocab_size": shape.vocab}
-    if family == "gpt2":
-        sizes |= {"n_layer": shape.layers, "n_embd": shape.hidden, "n_head": shape.heads, "n_inner": shape.ffn}
-        return sizes | {"n_positions": shape.context}
-    sizes |= {
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "intermediate_size": shape.ffn,
-        "max_position_embeddings": shape.context,
-    }
-    if family in LLAMA_LIKE:
-        sizes |= {"num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
-    if shape.experts:
-        sizes |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.experts_per_token}
-    return sizes
-
-
-def _resized(stated: dict[str, Any], shape: Shape) -> dict[str, Any]:
-    resized = stated | _sizes(shape, stated["model_type"])
-    if kinds := stated.get("layer_types"):
-        resized["layer_types"] = kinds[: shape.layers]
-    if (stated.get("pad_token_id") or 0) >= shape.vocab:
-        resized["pad_token_id"] = None
-    return resized
-
-
 def decoder_config(shape: Shape, aux_loss_weight: float) -> Any:
     """The built-in decoder as a Llama or, with experts, as a Mixtral."""
-    family = "mixtral" if shape.experts else "llama"
+    experts = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.experts_per_token}
     return AutoConfig.for_model(
-        family,
-        **_sizes(shape, family),
-        **({"router_aux_loss_coef": aux_loss_weight} if shape.experts else {}),
+        "mixtral" if shape.experts else "llama",
+        vocab_size=shape.vocab,
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.ffn,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        max_position_embeddings=shape.context,
+        **({**experts, "router_aux_loss_coef": aux_loss_weight} if shape.experts else {}),
         rms_norm_eps=shape.norm_eps,
         rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
         tie_word_embeddings=shape.tied,

@@ -28,7 +28,6 @@ class Vocabulary:
     softcap: float | None = None
 
 
-@torch.compiler.disable
 def output_loss(hidden: Tensor, weight: Tensor, labels: Tensor, loss_weight: float, vocabulary: Vocabulary) -> Tensor:
     """The sum of the counted tokens' losses, in fp32."""
     counted = (labels.flatten() != IGNORED).nonzero().squeeze(1)

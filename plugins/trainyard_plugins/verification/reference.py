@@ -8,9 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from trainyard.registry import load_plugin
+from trainyard.resolver.families import PROVEN_FAMILIES
 from trainyard.resolver.plan import Plan
+from trainyard_plugins.boxes import Box
+from trainyard_plugins.checkpoints.sources import LayeredWeights
+from trainyard_plugins.checkpoints.start import starting_checkpoints
+from trainyard_plugins.mesh import Axis, Mesh
 from trainyard_plugins.models.layers import rotary_frequencies
-from trainyard_plugins.models.own import build_model
+from trainyard_plugins.models.own import build_blueprint, build_model
+from trainyard_plugins.models.unpacking import unpack
 from trainyard_plugins.tasks import Batch, load_task
 from trainyard_plugins.verification.plain_decoder import PlainDecoder
 
@@ -54,9 +60,19 @@ def _plain_model(plan: Plan, start: Mapping[str, Tensor]) -> tuple[dict[str, nn.
     model: Any
     model, weights = plain_model(plan)
     switch_off_dropout(model.train())
+    if frozen := weights.keys() - start.keys():
+        blueprint = build_blueprint(plan, Mesh())
+        source = LayeredWeights(starting_checkpoints(plan, blueprint, None, Axis()), blueprint.source)
+        for name in frozen:
+            weights[name].detach().copy_(source.read(name, Box.whole(weights[name].shape)))
 
     def loss_sum(batch: Batch) -> Tensor:
-        result = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
+        parts = [batch] if model.config.model_type in PROVEN_FAMILIES else unpack(batch)
+        return torch.stack([one_pass(part) for part in parts]).sum()
+
+    def one_pass(batch: Batch) -> Tensor:
+        positions = {"position_ids": batch["position_ids"]} if model.config.model_type in PROVEN_FAMILIES else {}
+        result = model(input_ids=batch["input_ids"], use_cache=False, **positions)
         balance = getattr(result, "aux_loss", None)
         extra = 0 if balance is None else balance * model.config.router_aux_loss_coef * task.count(batch)
         return task.loss_sum(result, batch) + extra

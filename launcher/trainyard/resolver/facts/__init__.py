@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from trainyard.config.schema import Config
 from trainyard.resolver.facts.cluster import ClusterFacts, gather_cluster
 from trainyard.resolver.facts.data import DataFacts, gather_data
-from trainyard.resolver.facts.earlier import RunFacts, gather_run, init_from_problem
+from trainyard.resolver.facts.earlier import InitialWeights, RunFacts, gather_initial_weights, gather_run
 from trainyard.resolver.facts.hub import Repository, gather_repository, tokenizer_name
 from trainyard.resolver.facts.machine import Machine, gather_machine
 
@@ -23,7 +23,7 @@ class Facts:
     tokenizer: Repository | None  # None for bytes
     data: DataFacts
     run: RunFacts
-    init_from_problem: str | None
+    init_from: InitialWeights
 
 
 class Gatherer:
@@ -40,11 +40,11 @@ class Gatherer:
             machine=self._once(gather_machine),
             cluster=self._once(gather_cluster, config.cluster.kind, config.cluster.hosts, config.cluster.hostfile),
             launching=self.launching,
-            model=self._once(gather_repository, config.model.path) if config.model.path else None,
+            model=self._once(gather_repository, config.model.repository) if config.model.repository else None,
             tokenizer=tokenizer_facts,
             data=self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder),
             run=self._once(gather_run, config.run.dir),
-            init_from_problem=self._once(init_from_problem, config.train.init_from),
+            init_from=self._once(gather_initial_weights, config.train.init_from),
         )
 
     def _once(self, gather: Callable[..., T], *arguments: Hashable) -> T:

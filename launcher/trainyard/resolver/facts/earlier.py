@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.errors import Refused
-from trainyard.runs.checkpoints import find_checkpoint, list_checkpoints
+from trainyard.runs.checkpoints import BEST, find_checkpoint, list_checkpoints
 from trainyard.runs.folder import DEFAULT_PARENT, RunFolder
 from trainyard.storage import read_json
 
@@ -41,10 +41,16 @@ def gather_run(directory: str | None) -> RunFacts:
         return RunFacts(problem=str(error))
 
 
-def init_from_problem(source: str | None) -> str | None:
+@dataclass(frozen=True, kw_only=True)
+class InitialWeights:
+    problem: str | None = None
+    moving: Path | None = None  # the checkpoint that the name stands for today, if it may stand for another later
+
+
+def gather_initial_weights(source: str | None) -> InitialWeights:
     try:
-        if source:
-            find_checkpoint(Path(source).expanduser())
+        if source and (found := find_checkpoint(named := Path(source).expanduser())):
+            return InitialWeights(moving=found.resolve() if found != named or named.name == BEST else None)
     except (Refused, OSError, RuntimeError) as error:
-        return str(error)[:500]
-    return None
+        return InitialWeights(problem=str(error)[:500])
+    return InitialWeights()

@@ -79,8 +79,8 @@ def pp_model(draft: Draft) -> Iterator[Problem]:
     """A pipeline needs the model as a list of layers, which a Hugging Face model does not give."""
     if draft.config.parallel.pp > 1 and draft.config.model.kind == "hf" and not draft.config.model._target_:
         yield Problem(
-            "model=hf cannot be cut into pipeline stages. ZeRO stage 3 shards any model.",
-            [{"parallel.pp": 1}],
+            "model=hf cannot be cut into pipeline stages. With Llama-family weights, model=llama can.",
+            [{"model": "llama"}, {"parallel.pp": 1}],
         )
 
 

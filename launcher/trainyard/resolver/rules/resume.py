@@ -18,9 +18,18 @@ def run_folder(draft: Draft) -> Iterator[Problem]:
 
 @rule("init-from", keys=("train.init_from",))
 def init_from(draft: Draft) -> Iterator[Problem]:
-    """A new run can start from the weights of a run folder's newest checkpoint, or of one checkpoint."""
-    if draft.facts.init_from_problem and not draft.facts.run.saved_step:
-        yield Problem(draft.facts.init_from_problem)
+    """A new run can start from the weights of a run folder's newest checkpoint, or of one checkpoint.
+
+    A LoRA run saves only its adapters, and reads the frozen weights from there at each resume and export.
+    """
+    found, reads_again = draft.facts.init_from, draft.config.lora.rank > 0
+    if found.problem and (reads_again or not draft.facts.run.saved_step):
+        yield Problem(found.problem)
+    elif found.moving and reads_again:
+        yield Problem(
+            "Under LoRA, name the checkpoint itself and keep it: a later one would change the frozen weights.",
+            [{"train.init_from": str(found.moving)}],
+        )
 
 
 @rule("resume-matches", keys=("run.dir",))
