@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.hugging_face.models import save_model
 from trainyard import check
 
 LLAMA = {
