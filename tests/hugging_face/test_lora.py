@@ -92,7 +92,8 @@ def test_adapters_on_a_mixtral_train_in_half_precision(tmp_path, precision):
 def test_adapters_on_an_earlier_runs_weights_are_merged_into_those(tmp_path, capsys):
     named = f"model.path={save_model(tmp_path / 'start')}"
     train(tmp_path / "full", 2, "model=hf", named)
-    _, steps = train(tmp_path / "run", 2, *LORA, named, f"train.init_from={tmp_path / 'full'}", "sharding.stage=3")
+    (saved,) = (tmp_path / "full" / "checkpoints").glob("step-*")
+    _, steps = train(tmp_path / "run", 2, *LORA, named, f"train.init_from={saved}", "sharding.stage=3")
 
     assert main(["export", str(tmp_path / "full"), str(tmp_path / "base")]) == 0
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "merged")]) == 0

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override
 
 from trainyard.errors import Refused
 
-_BARE = re.compile(r"[A-Za-z_/.~][\w/.~@+-]*", re.ASCII)
+_BARE = re.compile(r"[A-Za-z_/.][\w/.@+-]*", re.ASCII)
 _NOT_TEXT = re.compile(r"null|true|false|inf|nan|\.\d.*", re.IGNORECASE)
 
 
@@ -50,7 +50,7 @@ def format_value(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, str):
-        return value if _BARE.fullmatch(value) and not _NOT_TEXT.fullmatch(value) and value[0] != "~" else _quote(value)
+        return value if _BARE.fullmatch(value) and not _NOT_TEXT.fullmatch(value) else _quote(value)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{format_value(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
