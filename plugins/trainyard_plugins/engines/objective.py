@@ -49,10 +49,10 @@ class Objective(nn.Module):
             )
         for block in blueprint.blocks:
             if train.compile:
-                block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+                block.forward = torch.compile(block.forward)
             if train.recompute:
                 forward = replayed_first(block.forward) if plan.config.sharding.stage == 3 else block.forward
-                block.forward = partial(self._recomputed, forward)  # type: ignore[method-assign]
+                block.forward = partial(self._recomputed, forward)
 
     def _recomputed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch replays the random state, and the op lists are ours to apply again.

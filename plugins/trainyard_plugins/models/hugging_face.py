@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainyard.resolver.families import PROVEN_FAMILIES
@@ -31,6 +32,9 @@ class PackedNetwork(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        for name, module in list(model.named_modules()):
+            if isinstance(module, NewGELUActivation):  # the same function, in one pass over memory and not eight
+                model.set_submodule(name, nn.GELU(approximate="tanh"))
         head = model.get_output_embeddings()
         vocabulary = Vocabulary(len(head.weight), softcap=getattr(model.config, "final_logit_softcapping", None))
         # As the layer's own forward, so that ZeRO stage 3 gathers its weight.

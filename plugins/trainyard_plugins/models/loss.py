@@ -69,7 +69,9 @@ class _OutputLoss(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         correction = outer / ctx.scale  # 1, unless the caller's weight was not the one announced
-        return (*(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None)
+        if correction.is_cuda or correction != 1:  # on a GPU, looking would cost more than multiplying
+            gradients = [part if part is None else part.mul_(correction) for part in gradients]
+        return (*gradients, None, None, None, None)
 
 
 def _chunk(logits: Tensor, targets: Tensor, scale: float, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

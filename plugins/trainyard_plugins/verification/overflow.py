@@ -28,7 +28,7 @@ def all_skip_together(plan: Plan, victim: int = -1) -> bool:
 
     holders = [rank for rank, holds in enumerate(gather(bool(trainer.engine.holdings), host)) if holds]
     if host.rank == holders[victim]:
-        adapter.gradients = poisoned  # type: ignore[method-assign]
+        adapter.gradients = poisoned
     skipped = trainer.step()["skipped"] and step.updates == updates and all(map(torch.equal, state, before))
     answers = gather((skipped, step.scaler.state.scale), host)
     trainer.close()

@@ -1,6 +1,5 @@
 """One plain torch process in fp32: backward, clip_grad_norm_ and torch.optim."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from trainyard_plugins.mesh import Axis, Mesh
 from trainyard_plugins.models.layers import rotary_frequencies
 from trainyard_plugins.models.own import build_blueprint, build_model
 from trainyard_plugins.models.unpacking import unpack
+from trainyard_plugins.optimizers.rules import Rule
 from trainyard_plugins.tasks import Batch, load_task
 from trainyard_plugins.verification.plain_decoder import PlainDecoder
 
@@ -87,7 +87,8 @@ def _plain_optimizer(plan: Plan, weights: Sequence[Tensor]) -> torch.optim.Optim
         for decays in (True, False)
         if (members := [weight for weight in weights if (weight.ndim > 1) == decays])
     ]
-    if inspect.isclass(chosen := load_plugin("optimizers", asked.kind, asked._target_)):
+    chosen = load_plugin("optimizers", asked.kind, asked._target_)
+    if not isinstance(chosen, Rule):
         return chosen(groups, lr=asked.lr, **asked.args)
     if chosen.name == "lion":
         return PlainLion(groups, asked.betas)

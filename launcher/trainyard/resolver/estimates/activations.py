@@ -34,7 +34,7 @@ def _attention(work: Workload) -> int:
 def _mlp(work: Workload) -> int:
     """For each token. Routing is taken to be even."""
     shape = work.shape
-    inner = work.split(shape.ffn) * {"gpt2": 5, "gpt_neox": 2}.get(shape.family, 4) * work.activation_bytes
+    inner = work.split(shape.ffn) * {"gpt2": 2, "gpt_neox": 2}.get(shape.family, 4) * work.activation_bytes
     if not shape.experts:
         return inner
     routed = (2 + work.precision.autocasts) * shape.hidden * work.activation_bytes  # each visit's input and result
