@@ -1,6 +1,6 @@
 """Times the dry-run's commands from a cold start, against importing what a training script imports.
 
-python benchmarks/dry_run.py [--rounds N]. It exits with 1 if a target is missed.
+python -m benchmarks.dry_run [--rounds N]. It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from functools import partial
 
-from race import Contender, markdown_table, race
+from benchmarks.race import Contender, markdown_table, race
 
 H100S = "precision=bf16 cluster.gpu=h100_80gb cluster.procs_per_node=8"
 IMPORTS = "import torch, deepspeed"

@@ -24,6 +24,7 @@ from trainyard.runs.failures import REPORTED, Blame, describe_death, record_fail
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.signals import STOP_SIGNALS
 from trainyard_plugins import worker
+from trainyard_plugins.host_memory import reuse_pages
 from trainyard_plugins.meeting import Meeting, wait_for
 from trainyard_plugins.preflight import check_node
 from trainyard_plugins.start_up import import_ahead
@@ -38,8 +39,6 @@ def share_threads(ranks: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
     # OpenMP's long spin makes a step many times slower as soon as anything else wants a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Large tensors on the host are made anew in each step. With huge pages, touching them first costs far less.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _start_method(plan: Plan) -> str:
@@ -129,6 +128,7 @@ def _run_ranks(folder: RunFolder, start: str, node: int, job: str) -> bool:
     check_node(plan, folder)
     worker.choose_device(plan)
     share_threads(plan.procs_per_node)
+    reuse_pages()
     start_method = _start_method(plan)
     meeting = Meeting(plan.config.cluster, folder, start, node)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder.logs, ignore_cleanup_errors=True) as scratch:

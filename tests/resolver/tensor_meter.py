@@ -83,7 +83,7 @@ def measure(plan) -> dict[str, int]:
         trainer.step()
 
     slabs = engine.adapter.slabs
-    weights = [slab.weights for slab in slabs]
+    weights = [slab.weights for slab in slabs] + [weight for weight in engine.placements if not weight.requires_grad]
     state = [tensor for slab in slabs for tensor in (slab.master, slab.staging, *slab.state.values())]
     seen |= {"weights": storage_bytes(weights), "optimizer": storage_bytes(weights + state) - storage_bytes(weights)}
     trainer.close()

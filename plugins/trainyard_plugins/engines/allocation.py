@@ -1,7 +1,5 @@
 """Gives a blueprint's parameters memory, one at a time, so that stage 3 never holds the whole model."""
 
-import ctypes
-from contextlib import suppress
 from typing import Any
 
 import deepspeed
@@ -12,6 +10,7 @@ from trainyard.resolver.plan import Plan
 from trainyard_plugins.boxes import TensorSource
 from trainyard_plugins.engines.adapters.base import DTYPES
 from trainyard_plugins.engines.patches import ModelParallelUnit
+from trainyard_plugins.host_memory import return_freed_pages
 from trainyard_plugins.mesh import Mesh
 from trainyard_plugins.models.blueprint import Blueprint
 
@@ -39,13 +38,7 @@ def allocate(blueprint: Blueprint, source: TensorSource, plan: Plan, mesh: Mesh)
             )
         else:
             first.convert_to_zero_parameters(param_list=[parameter])
-        _return_freed_memory()
+        return_freed_pages()  # or each whole parameter would stay, between two shards
     for buffer in blueprint.network.buffers():  # in place: the blueprint refers to these very tensors
         if buffer.device != mesh.device:
             torch.utils.swap_tensors(buffer, buffer.to(mesh.device))
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep each whole parameter that was freed between two shards."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

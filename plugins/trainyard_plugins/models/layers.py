@@ -72,7 +72,7 @@ class Head(VocabularyParallel):
 @dataclass(frozen=True)
 class Positions:
     cos: Tensor
-    sin: Tensor
+    sin: Tensor  # negated in its first half
     mask: Tensor | None  # None where each row is one document
 
     @classmethod
@@ -82,11 +82,11 @@ class Positions:
         index = torch.arange(position_ids.shape[1], device=position_ids.device)
         first = index - position_ids
         mask = ((index <= index[:, None]) & (index >= first[:, :, None]))[:, None] if first.any() else None
-        return cls(angles.cos(), angles.sin(), mask)
+        cos, sin = angles.cos(), angles.sin()
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), mask)
 
     def rotate(self, x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], dim=-1).to(x.dtype)
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, dims=-1), self.sin).to(x.dtype)
 
 
 def rotary_frequencies(shape: Shape, device: torch.device) -> Tensor:

@@ -17,12 +17,16 @@ class PartitionedAdapter(Adapter):
         self.zero.override_loss_scale(1.0)  # the loss arrives scaled
         self.zero.reduce_gradients = self._reduce_the_rest
         self.slabs = [self._slab(index) for index in range(len(self.zero.bit16_groups))]
-        self.host_gradients: list[Tensor] = []
+        self.host_gradients: dict[int, Tensor] = {}
         if self.zero.cpu_offload:
             # DeepSpeed would take each gradient's norm and overflow flag during backward, for its own step.
             self.zero.set_norm_for_param_grad_in_gpu = self.zero.update_offload_overflow_tracker = lambda _: None
             masters = zip(self.slabs, self.zero.single_partition_of_fp32_groups, strict=True)
-            self.host_gradients = [piece.of(master.grad) for slab, master in masters for piece in slab.pieces]
+            self.host_gradients = {
+                self.zero.get_param_id(piece.parameter): piece.of(master.grad)
+                for slab, master in masters
+                for piece in slab.pieces
+            }
 
     def _slab(self, index: int) -> Slab:
         zero = self.zero
@@ -67,7 +71,11 @@ class PartitionedAdapter(Adapter):
     def gradients(self) -> list[Tensor]:
         if self.zero.cpu_offload:
             self.zero._wait_for_offload_copies()
-            return self.host_gradients
+            arrived = self.zero._offload_accumulated_param_ids
+            for identity, gradient in self.host_gradients.items():
+                if identity not in arrived:  # the others were overwritten, which spares a pass that clears them all
+                    gradient.zero_()
+            return list(self.host_gradients.values())
         gradients: list[Tensor] = []
         for index, slab in enumerate(self.slabs):
             views = self.zero.averaged_gradients[index]
@@ -93,9 +101,9 @@ class PartitionedAdapter(Adapter):
             zero._offload_accumulated_param_ids,
             zero._offload_partition_only_param_ids,
             zero._offload_unpublished_param_ids,
+            zero._host_owned_compact_partitions,
         ):
             identities.clear()
-        zero.reset_cpu_buffers()
 
     def distribute(self) -> None:
         for flat, slab, group in zip(
