@@ -29,6 +29,7 @@ def cases():
         for case in accepted_cases(world):
             if world == 4 or case["tp"] == case["pp"] == 2:
                 cells[tuple(case[name] for name in ("tp", "pp", "ep", "stage", "precision"))].append(case)
+        assert cells, f"no case runs on {world} ranks"
         yield from ((world, generator.choice(members)) for members in cells.values())
     yield from ((4, case) for case in covering(4, seed=1))
 

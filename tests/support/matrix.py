@@ -85,12 +85,12 @@ def accepted_cases(world):
     """Layout and precision restrict only themselves, which spares resolving all 36,864 products."""
     plain = {name: values[0] for name, values in FACTORS.items()}
 
-    def accepted(*names):
+    def accepted(base, *names):
         products = (dict(zip(names, values, strict=True)) for values in itertools.product(*map(FACTORS.get, names)))
-        return [part for part in products if is_accepted(plain | part, world)]
+        return [part for part in products if is_accepted(base | part, world)]
 
-    layouts = accepted("tp", "pp", "ep", "stage", "overlap", "offload")
-    precisions = accepted("precision", "level", "main_grad", "delay_scale")
+    layouts = accepted(plain, "tp", "pp", "ep", "stage", "overlap", "offload")
+    precisions = accepted(plain | layouts[0], "precision", "level", "main_grad", "delay_scale")
     return [a | b | c for a in layouts for b in precisions for c in accepted_rest()]
 
 
