@@ -52,7 +52,7 @@ def _gradients(trainer):
     engine = trainer.engine
     held = [p.grad for p in engine.placements] + [getattr(p, "grad_accum", None) for p in engine.placements]
     accumulated = getattr(engine.deepspeed.optimizer, "accumulated_grads_in_cpu", [])
-    return [*held, *accumulated, *getattr(engine.adapter, "host_gradients", [])]
+    return [*held, *accumulated, *getattr(engine.adapter, "host_gradients", {}).values()]
 
 
 def measure(plan) -> dict[str, int]:
