@@ -12,6 +12,8 @@ from trainyard_plugins.trainer import Trainer
 from trainyard_plugins.verification.comparison import distance, gather_weights
 
 MODEL = ["model=tiny_moe", *SMALL, "model.layers=3", "model.tie_embeddings=true", "optimizer.lr=1e-2"]
+# Every token visits all experts: at a tie between two, rounding alone would choose, and the runs would part.
+MODEL += ["model.experts_per_token=4"]
 LAYOUTS = [
     (1, "sharding.stage=0"),
     (4, "parallel.tp=2 parallel.pp=2 sharding.stage=1"),
