@@ -11,7 +11,7 @@ from trainyard_plugins.mesh import build_mesh
 from trainyard_plugins.trainer import Trainer
 from trainyard_plugins.verification.comparison import distance, gather_weights
 
-MODEL = ["model=tiny_moe", *SMALL, "model.layers=3", "model.tie_embeddings=true", "optimizer.lr=1e-2"]
+MODEL = ["model=tiny_moe", *SMALL, "model.layers=3", "model.tie_embeddings=true", "optimizer.lr=1e-3"]
 # Every token visits all experts: at a tie between two, rounding alone would choose, and the runs would part.
 MODEL += ["model.experts_per_token=4"]
 LAYOUTS = [
