@@ -9,6 +9,16 @@ from typing import Any
 
 from trainyard.errors import Refused, did_you_mean
 
+# For each key that chooses a plugin, its entry-point group.
+PLUGIN_KEYS = {
+    "model.kind": "models",
+    "data.kind": "datasets",
+    "task.kind": "tasks",
+    "optimizer.kind": "optimizers",
+    "tracker.kind": "trackers",
+    "cluster.kind": "clusters",
+}
+
 
 @cache
 def registered(group: str) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Installed versions, read without importing the packages."""
 
+import re
+import shlex
 from functools import cache
 from importlib import metadata
 
@@ -14,6 +16,13 @@ def installed(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own packages, which works wherever Trainyard was installed from."""
+    pattern = re.compile(rf"(.+?)\s*;\s*extra == ['\"]{extra}['\"]")
+    matches = map(pattern.fullmatch, metadata.requires("trainyard") or ())
+    return shlex.join(["pip", "install", *(match[1] for match in matches if match)])
 
 
 def recorded_versions() -> dict[str, str]:

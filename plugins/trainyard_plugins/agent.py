@@ -47,7 +47,7 @@ def _start_method(plan: Plan) -> str:
         return "spawn"
     modules = [
         "engines.engine",
-        "session",
+        "job",
         "models.decoder",
         "data.corpus",
         *["models.hugging_face"] * (plan.config.model.kind == "hf"),

@@ -24,7 +24,7 @@ from trainyard_plugins.preflight import join_and_all_reduce
 from trainyard_plugins.start_up import import_ahead
 from trainyard_plugins.watchdog import Watchdog
 
-TRAINING = "trainyard_plugins.session:train"
+TRAINING = "trainyard_plugins.job:train"
 # Long enough for the agent to see the rank that really failed end first.
 LINGER_SECONDS = 1.0
 _PEER_ERRORS = (

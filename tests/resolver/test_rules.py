@@ -37,6 +37,7 @@ REFUSED = [
     ("model.context=32", "context-length", "data.seq_len=32"),
     ("model.vocab=100", "tokenizer-fits-vocab", "model.vocab=257"),
     ("optimizer.kind=adamv", "unknown-plugin", "optimizer.kind=adamw"),
+    ("task.kind=causal_ml", "unknown-plugin", "task.kind=causal_lm"),
     ("check.waive=[device_memory]", "unknown-waiver", "check.waive=[device-memory]"),
     ("check.waive=[batch-divides]", "unknown-waiver", "check.waive=[]"),
     ("+deepspeed.gradient_clipp1ng=1", "deepspeed-unknown-key", "~deepspeed.gradient_clipp1ng"),
@@ -203,3 +204,13 @@ def test_a_containers_limit_counts(tmp_path):
     (tmp_path / "small").write_text("1048576\n")
 
     assert host_memory_bytes([tmp_path / "none", tmp_path / "absent", tmp_path / "small"]) == 1 << 20
+
+
+@pytest.mark.parametrize("package", ["transformers", "peft"])
+def test_a_missing_extra_is_refused_with_a_command_that_needs_no_checkout(machine, model_folder, package):
+    machine(**{package: None})
+
+    (error,) = check(f"model=hf model.pretrained=false model.path={model_folder(**SMALL_LLAMA)} lora.rank=2").errors
+
+    assert error.message.startswith(f"{package} is not installed. Run: pip install 'peft>=")
+    assert "'transformers" in error.message

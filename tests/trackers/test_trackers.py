@@ -175,7 +175,7 @@ def test_a_missing_library_is_refused_with_the_install_command(monkeypatch, kind
 
     (error,) = check([f"tracker={kind}"]).errors
 
-    assert error.message.endswith(f"pip install 'trainyard[{kind}]'")
+    assert f"Run: pip install '{kind}" in error.message and error.message.count(">=") == 1
 
 
 def test_mistyped_and_idle_tracker_keys_are_reported():

@@ -12,7 +12,7 @@ from contextlib import suppress
 from trainyard.cli.options import add_json_option, print_json
 from trainyard.resolver.estimates.room import format_bytes
 from trainyard.resolver.facts.machine import host_memory_bytes
-from trainyard.versions import deepspeed_problem, installed
+from trainyard.versions import deepspeed_problem, install_command, installed
 
 # In a process of its own, so that a broken torch or a hung collective is a result too.
 PROBE = [sys.executable, "-P", "-m", "trainyard_plugins.doctor"]
@@ -47,7 +47,7 @@ def _versions() -> Iterator[Result]:
     yield _result("python", "ok", f"{platform.python_version()}, trainyard {installed('trainyard')}")
     for package, if_absent, remedy in (
         ("torch", "failed", "Run: pip install torch"),
-        ("transformers", "warning", "model=hf needs it: install Trainyard with its hf extra."),
+        ("transformers", "warning", f"For model=hf, run: {install_command('hf')}"),
     ):
         version = installed(package)
         yield _result(package, "ok" if version else if_absent, version or f"not installed. {remedy}")

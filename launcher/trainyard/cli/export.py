@@ -8,7 +8,7 @@ from trainyard.errors import Refused
 from trainyard.resolver.plan import Plan
 from trainyard.runs.checkpoints import BEST, MANIFEST, find_checkpoint
 from trainyard.runs.folder import RunFolder
-from trainyard.versions import installed
+from trainyard.versions import install_command, installed
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def run(arguments: Namespace) -> int:
         raise Refused(f"RUN or OUT cannot be opened: {error}.") from error
     if arguments.adapter and not plan.config.lora.rank:
         raise Refused(f"{arguments.run} was trained without LoRA, so it has no adapters. Leave out --adapter.")
-    if not installed("transformers"):
-        raise Refused("export needs transformers. Install Trainyard with its hf extra: pip install '.[hf]'")
+    if not plan.config.model.is_custom and not installed("transformers"):
+        raise Refused(f"export needs transformers. Run: {install_command('hf')}")
     exporter = import_module("trainyard_plugins.export.exporter")
     shard_bytes = int(arguments.shard_gb * 1e9)
     done = exporter.export(plan, checkpoint, out, arguments.dtype, arguments.adapter, shard_bytes)

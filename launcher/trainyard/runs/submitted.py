@@ -9,18 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.schema import KEYS
-from trainyard.registry import registered
+from trainyard.registry import PLUGIN_KEYS, registered
 from trainyard.resolver.plan import Plan
 from trainyard.versions import recorded_versions
 
 OWN_PACKAGES = ("trainyard", "trainyard_plugins")
-PLUGIN_GROUPS = {
-    "model.kind": "models",
-    "data.kind": "datasets",
-    "optimizer.kind": "optimizers",
-    "task.kind": "tasks",
-    "tracker.kind": "trackers",
-}
 
 
 def software(plan: Plan) -> dict[str, Any]:
@@ -34,9 +27,9 @@ def software(plan: Plan) -> dict[str, Any]:
 def _plugins(plan: Plan) -> Iterator[tuple[str, str]]:
     for name in KEYS:
         target = plan.config[name] if name.endswith("_target_") else None
-        if name in PLUGIN_GROUPS:
-            target = registered(PLUGIN_GROUPS[name]).get(plan.config[name])
-        if target and not target.startswith(OWN_PACKAGES[1] + "."):
+        if name in PLUGIN_KEYS:
+            target = registered(PLUGIN_KEYS[name]).get(plan.config[name])
+        if target and target.partition(".")[0] not in OWN_PACKAGES:
             yield f"the plugin in {name}", target
 
 

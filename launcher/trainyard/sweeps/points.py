@@ -16,7 +16,7 @@ from trainyard.config.validate import validate
 from trainyard.errors import Refused
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.findings import ERROR, Finding
+from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
 from trainyard.resolver.plan import Plan
 from trainyard.runs.launch import check_and_prepare
 from trainyard.sweeps.folder import POINTS, Point, SweepFolder
@@ -117,7 +117,7 @@ def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tu
     try:
         resolution = checker.resolve(_placed(point, resumed_in) if resumed_in else point.overrides)
     except Refused as error:
-        return CheckedPoint(point, [Finding("unreadable-config", ERROR, str(error))]), None
+        return CheckedPoint(point, [Finding(UNREADABLE, ERROR, str(error))]), None
     return CheckedPoint(point, resolution.findings), None if resolution.errors else _meaning(resolution.draft)
 
 

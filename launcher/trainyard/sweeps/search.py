@@ -12,6 +12,7 @@ from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
 from trainyard.sweeps.grammar import Axis, read_space
 from trainyard.sweeps.points import make_point, plan_point
 from trainyard.sweeps.results import last_value, read_metrics
+from trainyard.versions import install_command
 
 MAX_INVALID = 100  # suggestions in a row
 
@@ -20,7 +21,7 @@ def import_optuna() -> Any:
     try:
         import optuna
     except ImportError as error:
-        raise Refused("A search needs Optuna. Install Trainyard with its extra: pip install '.[optuna]'") from error
+        raise Refused(f"A search needs Optuna. Run: {install_command('optuna')}") from error
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna
 

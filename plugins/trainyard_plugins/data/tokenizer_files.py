@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainyard.resolver.facts.hub import _cached_config
+from trainyard.resolver.facts.hub import cached_config
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _AS_SAVED = ("PreTrainedTokenizerFast", "TokenizersBackend")
@@ -40,7 +40,7 @@ def load_with_transformers(name: str) -> Loaded:
 def load_directly(name: str) -> Loaded | None:
     """None unless the files are on this machine and are known to mean the same to transformers."""
     folder = Path(name).expanduser()
-    if not folder.is_dir() and (cached := _cached_config(name)):
+    if not folder.is_dir() and (cached := cached_config(name)):
         folder = cached.parent
     if not all((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json")):
         return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainyard.errors import Refused
 from trainyard.resolver.shape import BYTES_VOCAB
+from trainyard.versions import install_command
 from trainyard_plugins.data.rows import WORD
 
 Span = tuple[int, int]
@@ -81,7 +82,7 @@ class HuggingFaceTokenizer:
             if not loaded or (needs_template and not loaded.chat_template):  # its file may not be downloaded yet
                 loaded = load_with_transformers(name)
         except ModuleNotFoundError as error:
-            raise Refused(f"The tokenizer {name} needs {error.name}. Run: pip install 'trainyard[hf]'") from error
+            raise Refused(f"The tokenizer {name} needs {error.name}. Run: {install_command('hf')}") from error
         except Exception as error:  # these libraries raise the plain Exception too
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise Refused(f"The tokenizer {name} cannot be loaded: {cause}. Name one in data.tokenizer.") from error

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from trainyard.config.sections.model import Lora
 from trainyard.errors import Refused, did_you_mean
 from trainyard.resolver.shape import names_layer
+from trainyard.versions import install_command
 from trainyard_plugins.boxes import Box, TensorSource
 from trainyard_plugins.seeds import derive_seed
 
@@ -47,7 +48,7 @@ def peft_config(model: Any, lora: Lora) -> Any:
     try:
         from peft import LoraConfig
     except ImportError as error:
-        raise Refused("lora.rank needs peft. Install Trainyard with its hf extra: pip install '.[hf]'") from error
+        raise Refused(f"lora.rank needs peft. Run: {install_command('hf')}") from error
     layers = adapted_layers(model, lora)
     # Short names, as servers expect them, unless they would match other modules too.
     short = sorted({name.rpartition(".")[2] for name in layers})

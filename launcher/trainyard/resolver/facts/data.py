@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused, did_you_mean
-from trainyard.resolver.facts.hub import _cached_config
+from trainyard.resolver.facts.hub import cached_config
 from trainyard.storage import cache_root, read_json_if_whole
 from trainyard.versions import installed
 
@@ -211,5 +211,5 @@ def _tokenizer_version(name: str, folder: Path | None) -> object:
     if name == "bytes":
         return name
     # The path of a cached hub file holds its revision.
-    files = _stamps(sorted(filter(Path.is_file, folder.iterdir()))) if folder else str(_cached_config(name))
+    files = _stamps(sorted(filter(Path.is_file, folder.iterdir()))) if folder else str(cached_config(name))
     return name, files, installed("transformers")

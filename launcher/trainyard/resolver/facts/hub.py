@@ -60,7 +60,7 @@ def _read(path: Path) -> dict[str, Any]:
     return config
 
 
-def _cached_config(name: str) -> Path | None:
+def cached_config(name: str) -> Path | None:
     """Importing the hub's client takes longer than the whole check, so its cache is read directly."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
     repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"), "models--" + name.replace("/", "--"))
@@ -71,7 +71,7 @@ def _cached_config(name: str) -> Path | None:
 
 
 def _from_hub(name: str) -> Repository:
-    if cached := _cached_config(name):
+    if cached := cached_config(name):
         return Repository(config=_read(cached))
     try:
         from huggingface_hub import errors, hf_hub_download

@@ -26,6 +26,7 @@ class Machine:
     memory_bytes: int
     deepspeed: str | None
     transformers: str | None
+    peft: str | None
     working_dir: str
 
 
@@ -35,6 +36,7 @@ def gather_machine() -> Machine:
         memory_bytes=host_memory_bytes(),
         deepspeed=installed("deepspeed"),
         transformers=installed("transformers"),
+        peft=installed("peft"),
         working_dir=str(Path.cwd()),
     )
 

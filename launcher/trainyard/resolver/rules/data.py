@@ -9,7 +9,7 @@ from trainyard.resolver.facts.data import file_format
 from trainyard.resolver.facts.hub import TOKENIZER_FILES
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
-from trainyard.resolver.rules.tracking import tracker_installed as tracker_installed
+from trainyard.versions import install_command
 
 
 @rule("data-path", keys=("data.kind", "data.path"))
@@ -66,7 +66,7 @@ def data_format(draft: Draft) -> Iterator[Problem]:
     draft.require("data.encoding", "data.token_dtype")
     example = {file_format(file): file for file in (*found.files, *found.held_out_files)}
     if "parquet" in example and find_spec("pyarrow") is None:
-        yield Problem(f"Reading {example['parquet']} needs pyarrow. Run: pip install 'trainyard[parquet]'")
+        yield Problem(f"Reading {example['parquet']} needs pyarrow. Run: {install_command('parquet')}")
     if data.kind != "tokens" and (array := example.get("npy") or example.get("bin")):
         yield Problem(f"{array} holds numbers, which only data=tokens reads.", [{"data": "tokens"}])
     elif "bin" in example and not data.token_dtype:

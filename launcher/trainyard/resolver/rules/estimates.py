@@ -54,7 +54,7 @@ def unknown_shape(draft: Draft) -> Iterator[Problem]:
         cause = "its config.json lacks a dimension." if family in FAMILIES else f"{family} is not known. {known}"
     elif model.is_built_in and not model.vocab and not found and model.hidden >= model.heads:
         cause = "the size of the tokenizer is not known yet. Set model.vocab."
-    elif not model.is_built_in and model.kind != "hf":
+    elif model.is_custom:
         cause = "it comes from a plugin, whose code a check does not run."
     else:
         return

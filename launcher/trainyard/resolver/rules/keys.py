@@ -8,18 +8,10 @@ from trainyard.config.settings import flatten
 from trainyard.config.tree import BUILT_IN
 from trainyard.config.yaml_file import read_yaml
 from trainyard.errors import did_you_mean, nearest
-from trainyard.registry import registered
+from trainyard.registry import PLUGIN_KEYS, registered
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
-
-# For each key that chooses a plugin, its entry-point group.
-PLUGIN_KEYS = {
-    "model.kind": "models",
-    "data.kind": "datasets",
-    "optimizer.kind": "optimizers",
-    "cluster.kind": "clusters",
-}
 
 
 @cache
@@ -50,7 +42,7 @@ def unknown_plugin(draft: Draft) -> Iterator[Problem]:
     """A kind names a built-in plugin, or an entry point of an installed package."""
     for name, group in PLUGIN_KEYS.items():
         kind, target = draft.config[name], name.replace(".kind", "._target_")
-        if target in KEYS and draft.config[target]:
+        if draft.config[target]:
             continue
         if not _is_built_in(name, kind) and kind not in registered(group):
             known = sorted({*_built_in_kinds(name), *registered(group)})

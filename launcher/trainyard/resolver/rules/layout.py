@@ -44,7 +44,7 @@ def tp_model(draft: Draft) -> Iterator[Problem]:
     if draft.config.parallel.tp == 1 or draft.config.model.is_built_in:
         return
     family = draft.facts.model.config.get("model_type") if draft.facts.model else None
-    if draft.config.model._target_ or draft.config.model.kind != "hf":
+    if draft.config.model.is_custom:
         family = draft.validated.shown("model._target_") or draft.config.model.kind
     if family and family not in AUTOTP_FAMILIES:
         yield Problem(
@@ -77,7 +77,7 @@ def tp_within_widths(draft: Draft) -> Iterator[Problem]:
 @rule("pp-model", keys=("parallel.pp", "model.kind"))
 def pp_model(draft: Draft) -> Iterator[Problem]:
     """A pipeline needs the model as a list of layers, which a Hugging Face model does not give."""
-    if draft.config.parallel.pp > 1 and draft.config.model.kind == "hf" and not draft.config.model._target_:
+    if draft.config.parallel.pp > 1 and draft.config.model.is_hugging_face:
         yield Problem(
             "model=hf cannot be cut into pipeline stages. With Llama-family weights, model=llama can.",
             [{"model": "llama"}, {"parallel.pp": 1}],

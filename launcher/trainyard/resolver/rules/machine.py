@@ -1,11 +1,14 @@
 """The machine and what is installed on it."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Problem
 from trainyard.resolver.rules.rule import rule
-from trainyard.versions import deepspeed_problem
+from trainyard.versions import deepspeed_problem, install_command
+
+BUILT_IN_TRACKERS = ("tensorboard", "wandb", "mlflow")  # each is also the name of its module, and of our extra
 
 
 @rule("deepspeed-version")
@@ -15,11 +18,25 @@ def deepspeed_version(draft: Draft) -> Iterator[Problem]:
         yield Problem(problem, severity=ERROR if draft.runs_here or draft.facts.launching else WARNING)
 
 
-@rule("hf-extra", keys=("model.path", "data.tokenizer"))
+@rule("hf-extra", keys=("model.path", "data.tokenizer", "lora.rank"))
 def hf_extra(draft: Draft) -> Iterator[Problem]:
-    """Hugging Face models and tokenizers need the transformers package."""
-    if (draft.facts.model or draft.facts.tokenizer) and not draft.facts.machine.transformers:
-        yield Problem("transformers is not installed. Install Trainyard with its hf extra: pip install '.[hf]'")
+    """Hugging Face models and tokenizers need the transformers package, and LoRA needs peft."""
+    facts = draft.facts
+    if (facts.model or facts.tokenizer) and not facts.machine.transformers:
+        yield Problem(
+            f"transformers is not installed. Run: {install_command('hf')}", keys=("model.path", "data.tokenizer")
+        )
+    elif facts.model and draft.config.lora.rank and not facts.machine.peft:
+        yield Problem(f"peft is not installed. Run: {install_command('hf')}", keys=("lora.rank",))
+
+
+@rule("tracker-installed", keys=("tracker.kind", "tracker._target_"))
+def tracker_installed(draft: Draft) -> Iterator[Problem]:
+    """A tracker that fails never ends a run, so one that cannot work at all is refused before it starts."""
+    tracker = draft.config.tracker
+    if tracker.kind in BUILT_IN_TRACKERS and not tracker._target_ and find_spec(tracker.kind) is None:
+        message = f"tracker={tracker.kind} needs a library that is not installed. Run: {install_command(tracker.kind)}"
+        yield Problem(message, [{"tracker.kind": "none"}])
 
 
 @rule("visible-devices", keys=("cluster.device", "cluster.procs_per_node"))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from trainyard.config.schema import KEYS
-from trainyard.errors import did_you_mean
 from trainyard.registry import registered
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, WARNING, Problem
@@ -29,12 +28,8 @@ def own_code(draft: Draft) -> Iterator[Problem]:
 def task_fits_model(draft: Draft) -> Iterator[Problem]:
     """The built-in and Hugging Face models compute the language-modelling loss themselves."""
     task, model = draft.config.task, draft.config.model
-    if not task._target_ and task.kind != "causal_lm" and task.kind not in registered("tasks"):
-        names = sorted(registered("tasks"))
-        yield Problem(
-            f"No task {task.kind} is installed.{did_you_mean(task.kind, names)} Installed: {', '.join(names)}."
-        )
-    elif (task._target_ or task.kind != "causal_lm") and model.kind in ("decoder", "hf") and not model._target_:
+    is_other = task._target_ or (task.kind != "causal_lm" and task.kind in registered("tasks"))
+    if is_other and not model.is_custom:
         yield Problem(
             "This task needs a model of your own, in model._target_.",
             [{"task.kind": "causal_lm", "task._target_": None}],
@@ -76,7 +71,7 @@ def epochs(draft: Draft) -> Iterator[Problem]:
     data = draft.config.data
     if draft.config.train.epochs is None or draft.facts.data.prepared:
         return
-    if data._target_ or data.kind not in ("sample", "text", "chat", "tokens"):
+    if not data.is_built_in:
         yield Problem(
             "The length of your own dataset is not known before it starts. Use train.steps.", [{"train.epochs": None}]
         )

@@ -25,7 +25,7 @@ COMPILER_TIMEOUT_SECONDS = 300
 
 def cache_folder() -> Path:
     if own := os.environ.get("TRAINYARD_CACHE"):
-        return Path(own) / "kernels"
+        return Path(own).expanduser() / "kernels"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard" / "kernels"
 
 
