@@ -108,6 +108,7 @@ MEANINGS = [
     (scheduled("WarmupLR", warmup_max_lr=3e-4), {"optimizer.lr": 3e-4}, "the two rates differ"),
     (scheduled("WarmupLR"), {"optimizer.lr": 1e-5, "schedule.kind": "constant"}, "logarithmic"),
     (scheduled("WarmupDecayLR"), {"optimizer.lr": 1e-3, "schedule.final_fraction": 0}, "the two rates differ"),
+    (scheduled("WarmupLR", warmup_min_lr="auto"), {}, "warmup_min_lr: the warm-up starts from 0 anyway"),
     (scheduled("OneCycle"), {"schedule.kind": "constant"}, "there is no OneCycle"),
     ({"activation_checkpointing": {"cpu_checkpointing": True}}, {"train.recompute": False}, "train.recompute=true"),
 ]

@@ -1,6 +1,6 @@
 """Clipping, the optimizer and the schedule."""
 
-from trainyard.importer.translation import Outcome, Translation
+from trainyard.importer.translation import Outcome, Translation, is_auto
 
 _OPTIMIZER, _SCHEDULE = "optimizer.params.", "scheduler.params."
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "lion": "lion", "sgd": "sgd"}
@@ -97,7 +97,7 @@ def _warmup_schedule(file: Translation, kind: str) -> None:
     else:
         _peak(file, DEFAULT_RATE if kind == "linear" else None)
     start = _SCHEDULE + ("warmup_min_ratio" if kind == "cosine" else "warmup_min_lr")
-    floor = file.read(start, float, "schedule.final_fraction")
+    floor = None if is_auto(file.source.get(start)) else file.read(start, float, "schedule.final_fraction")  # auto is 0
     if kind == "linear":  # it decays to where it started
         peak = file.values.get("optimizer.lr")
         file.write(start, "schedule.final_fraction", floor / peak if floor and peak else 0)
