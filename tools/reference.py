@@ -38,7 +38,7 @@ def _key_row(name: str) -> list[str]:
 
 def keys_page() -> Iterator[str]:
     yield from ("# Keys", NOTICE, "")
-    yield "A *learning* key changes the result, a *layout* key where the work is done, an *operational* key neither."
+    yield "A *learning* key changes the result, a *layout* key how it is computed, an *operational* key neither."
     yield from ("A group's option may replace a default. `trainyard explain KEY` prints one entry.", "")
     tree = ConfigTree([], "config")
     for section in dict.fromkeys(name.partition(".")[0] for name in KEYS):

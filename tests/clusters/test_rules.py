@@ -81,6 +81,19 @@ def test_a_bad_hostfile_is_explained(tmp_path, content, cause):
     assert cause in finding.message
 
 
+@pytest.mark.parametrize(
+    ("more", "nodes", "ranks"),
+    [([], 3, 2), (["cluster.nodes=2"], 2, 2), (["cluster.procs_per_node=1"], 3, 1), (["parallel.dp=3"], 3, 1)],
+)
+def test_a_run_takes_every_host_and_slot_unless_told_otherwise(tmp_path, more, nodes, ranks):
+    (tmp_path / "hostfile").write_text("a slots=4\nb slots=2\nc slots=4\n")
+
+    report = check([*SSH, f"cluster.hostfile={tmp_path}/hostfile", *more])
+
+    assert (report.plan.config.cluster.nodes, report.plan.procs_per_node) == (nodes, ranks)
+    assert report.warnings == []
+
+
 def test_an_allocation_bounds_the_nodes_and_replaces_the_script(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")

@@ -29,7 +29,7 @@ def test_a_run_on_a_hostfile_survives_a_crashed_host_and_ctrl_c(servers, tmp_pat
     scene = Scene(tmp_path, ODD)
     (tmp_path / "hostfile").write_text("# ours\nn1 slots=1\n\nn2 slots=1\n")
     changes = {"cluster.hostfile": "hostfile", "cluster.env.ODD": ODD, "cluster.setup": ["cat", "export UP=1"]}
-    words = [*scene.words, *servers.ssh, "cluster.nodes=2", *format_changes(changes)]
+    words = [*scene.words, *servers.ssh, *format_changes(changes)]
     words.append("cluster.env.TOKEN=${oc.env:MY_TOKEN}")
     options = {"env": with_secret(), "cwd": tmp_path}
     scene.ask("hold")

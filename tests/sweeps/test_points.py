@@ -5,7 +5,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from tests.support.plans import SMALL
+from tests.support.plans import SMALL, plan_for
 from trainyard import sweep
 from trainyard.cli import main
 from trainyard.config.schema import KEYS
@@ -67,10 +67,29 @@ def test_invalid_points_are_listed_with_their_rule_and_twins_run_once(capsys):
 
 @pytest.mark.parametrize(
     ("override", "runs"),
-    [("checkpoint.every=1,2", 1), ("batch.micro_size=null,12", 1), ("batch.micro_size=6,12", 2), ("train.seed=1,1", 1)],
+    [
+        ("checkpoint.every=1,2", 1),
+        ("batch.micro_size=null,12", 1),
+        ("batch.micro_size=6,12", 2),
+        ("train.seed=1,1", 1),
+        ("train.compile=false,true", 2),
+        ("optimizer.fused=false,true", 2),
+        ("cluster.env.NCCL_ALGO=Ring,Tree", 2),
+        ("cluster.partition=a,b", 1),
+    ],
 )
 def test_points_are_the_same_if_their_learning_and_layout_are(override, runs):
     assert len(sweep([*SMALL, override], dry_run=True).to_run) == runs
+
+
+def test_points_with_other_held_out_data_differ_once_their_tokens_are_prepared_too(tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text(name * 500)
+    asked = [*SMALL, "data=text", f"data.path={tmp_path}/a"]
+    for name in "bc":
+        plan_for(*asked, f"data.eval_path={tmp_path}/{name}")
+
+    assert len(sweep([*asked, f"data.eval_path={tmp_path}/b,{tmp_path}/c"], dry_run=True).to_run) == 2
 
 
 def test_with_no_valid_point_nothing_is_made(tmp_path, capsys):

@@ -12,7 +12,7 @@ from trainyard.resolver.catalogue import key_entry, rule_entries, section_summar
 
 _ROLES = {
     "learning": "learning: it changes the result, so a resume must keep it",
-    "layout": "layout: it changes where the work is done, not the result",
+    "layout": "layout: it changes where or how the work is done, not the result",
     "operational": "operational: it changes neither the result nor the layout",
 }
 

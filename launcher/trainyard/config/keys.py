@@ -13,7 +13,7 @@ class Role(StrEnum):
     """Decides which resumes are allowed, which fixes are preferred and which sweep points are the same."""
 
     LEARNING = "learning"  # changes the result
-    LAYOUT = "layout"  # changes where the work is done
+    LAYOUT = "layout"  # changes where or how the work is done
     OPERATIONAL = "operational"  # changes neither
 
 

@@ -5,13 +5,17 @@ from pathlib import Path
 
 from trainyard.config.compose import Composer
 from trainyard.config.overrides import merge_overrides
+from trainyard.config.settings import Origin
 from trainyard.config.validate import validate
 from trainyard.errors import Refused
 from trainyard.resolver.facts import Gatherer
+from trainyard.resolver.facts.cluster import implied_by_hosts
 from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
 from trainyard.resolver.repair import Repair
 from trainyard.resolver.report import Report
 from trainyard.resolver.resolve import Resolution, resolve
+
+FROM_HOSTS = Origin("from the hosts", by_user=False)
 
 
 class Checker:
@@ -30,10 +34,16 @@ class Checker:
         """Without trying fixes. Raises Refused for a file or override that cannot be read."""
         settings, unknown_options = self.composer.compose(overrides)
         validated = validate(settings)
+        facts = self.gather(validated.config)
+        implied = implied_by_hosts(validated.config, facts.cluster.hosts)
+        if unset := {name: value for name, value in implied.items() if settings.values.get(name) is None}:
+            for name, value in unset.items():
+                settings.set(name, value, FROM_HOSTS)
+            validated = validate(settings)
         validated.unknown_keys[:0] = unknown_options
         for problem in unknown_options:  # the keys of that group cannot be judged without it
             validated.invalid.update(f"{group}.{leaf}" for group in problem.keys or () for leaf in ("kind", "dtype"))
-        return resolve(validated, self.gather(validated.config))
+        return resolve(validated, facts)
 
     def check(self, overrides: Sequence[str]) -> Report:
         try:

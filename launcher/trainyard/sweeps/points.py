@@ -125,7 +125,8 @@ def _meaning(draft: Draft) -> Hashable:
     """Equal for points that differ only in operational keys, or in keys without effect."""
     config = draft.config
     layout = [config[name] if config.has_effect(name) else None for name in _LAYOUT_KEYS]
-    data = draft.facts.data.cache_folder if not draft.facts.data.prepared else None
+    found = draft.facts.data  # once the tokens are prepared, their digest is among the learning values
+    data = (None if found.prepared else found.cache_folder, found.held_out_files)
     text = ascii((draft.learning, layout, draft.parallel, draft.batch, draft.procs_per_node, draft.device, data))
     return hashlib.sha256(text.encode()).digest()
 

@@ -19,17 +19,17 @@ class Cluster:
 
     kind: str = key("local", "The cluster plugin: local, slurm, ssh, torchrun, own, or an installed one.", OPERATIONAL)
     _target_: str | None = key(None, "The import path of your own cluster class, for cluster=own.", OPERATIONAL, OWN)
-    nodes: int = key(1, "Machines.", LAYOUT, at_least=1, at_most=100_000)
+    nodes: int = key(1, "Machines. Over ssh the default is all hosts.", LAYOUT, at_least=1, at_most=100_000)
     procs_per_node: int | None = key(
         None,
-        "Ranks on each machine. Unset: one for each visible GPU, or as few as the parallel degrees allow.",
+        "Ranks on each machine. Unset: one for each slot or visible GPU, or as few as the parallel degrees allow.",
         LAYOUT,
         at_least=1,
         at_most=1024,
     )
     device: Literal["auto", "cpu", "cuda"] = key("auto", "auto is cuda where there is a GPU.", LAYOUT)
     gpu: str | None = key(None, "The kind of GPU, such as h100_80gb, for checks away from the cluster.", OPERATIONAL)
-    env: dict[str, str] = key({}, "Environment variables for every rank.", OPERATIONAL)
+    env: dict[str, str] = key({}, "Environment variables for every rank.", LAYOUT)
 
     max_restarts: int = key(
         0, "How often a lost rank or node restarts the run from its checkpoint.", OPERATIONAL, SUPERVISED, at_least=0
@@ -41,8 +41,8 @@ class Cluster:
         600, "How long the ranks may take to meet and complete an all-reduce.", OPERATIONAL, at_least=1, at_most=1e6
     )
 
-    setup: tuple[str, ...] = key((), "Lines of bash that run before Python, such as module load.", OPERATIONAL, REMOTE)
-    python: str | None = key(None, "The interpreter on the nodes. Unset: the path of this one.", OPERATIONAL, REMOTE)
+    setup: tuple[str, ...] = key((), "Lines of bash that run before Python, such as module load.", LAYOUT, REMOTE)
+    python: str | None = key(None, "The interpreter on the nodes. Unset: the path of this one.", LAYOUT, REMOTE)
     address: str | None = key(
         None, "Where the others reach the first node. Unset: the address of its name.", OPERATIONAL, OWN_RENDEZVOUS
     )
@@ -50,23 +50,23 @@ class Cluster:
         None, "The port there. Unset: a free one.", OPERATIONAL, OWN_RENDEZVOUS, at_least=1, at_most=65535
     )
     interface: str | None = key(
-        None, "The network interface for collectives. Unset: the one towards the first node.", OPERATIONAL, NETWORK
+        None, "The network interface for collectives. Unset: the one towards the first node.", LAYOUT, NETWORK
     )
 
-    partition: str | None = key(None, "Slurm's --partition.", OPERATIONAL, SLURM)
+    partition: str | None = key(None, "Slurm's --partition.", LAYOUT, SLURM)
     account: str | None = key(None, "Slurm's --account.", OPERATIONAL, SLURM)
     qos: str | None = key(None, "Slurm's --qos.", OPERATIONAL, SLURM)
-    constraint: str | None = key(None, "Slurm's --constraint.", OPERATIONAL, SLURM)
+    constraint: str | None = key(None, "Slurm's --constraint.", LAYOUT, SLURM)
     time: str | None = key(None, "Slurm's --time: minutes, H:MM:SS or D-H:MM:SS.", OPERATIONAL, SLURM)
     save_ahead_seconds: int = key(
         120, "How long before the time limit the run saves and requeues.", OPERATIONAL, SLURM, at_least=1, at_most=65535
     )
-    gpu_type: str | None = key(None, "Slurm's name for the GPUs, as in --gres=gpu:TYPE:8.", OPERATIONAL, SLURM_GPUS)
+    gpu_type: str | None = key(None, "Slurm's name for the GPUs, as in --gres=gpu:TYPE:8.", LAYOUT, SLURM_GPUS)
     cpus_per_rank: int | None = key(
-        None, "CPUs to ask for with each rank. Unset: 4 with a GPU, else 1.", OPERATIONAL, SLURM, at_least=1
+        None, "CPUs to ask for with each rank. Unset: 4 with a GPU, else 1.", LAYOUT, SLURM, at_least=1
     )
-    sbatch: tuple[str, ...] = key((), "More sbatch options, each as --name or --name=value.", OPERATIONAL, SLURM)
+    sbatch: tuple[str, ...] = key((), "More sbatch options, each as --name or --name=value.", LAYOUT, SLURM)
 
-    hosts: tuple[str, ...] = key((), "The machines, as ssh names them.", OPERATIONAL, SSH)
-    hostfile: str | None = key(None, "A DeepSpeed hostfile, with lines of `HOST slots=N`.", OPERATIONAL, SSH)
+    hosts: tuple[str, ...] = key((), "The machines, as ssh names them.", LAYOUT, SSH)
+    hostfile: str | None = key(None, "A DeepSpeed hostfile, with lines of `HOST slots=N`.", LAYOUT, SSH)
     ssh_options: tuple[str, ...] = key((), "More arguments for ssh, such as [-p,2222].", OPERATIONAL, SSH)

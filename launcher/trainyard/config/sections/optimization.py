@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, key
+from trainyard.config.keys import LAYOUT, LEARNING, Needs, key
 
 OURS = Needs("optimizer._target_ unset", lambda c: not c.optimizer._target_)
 OWN = Needs(
@@ -36,7 +36,7 @@ class Optimizer:
     )
     eps: float = key(1e-8, "Added to the denominator.", LEARNING, _optimizer("adamw"), above=0)
     momentum: float = key(0.0, "Decay rate of the velocity.", LEARNING, _optimizer("sgd"), at_least=0, below=1)
-    fused: bool = key(True, "false runs the same step in plain torch ops.", OPERATIONAL, FUSABLE)
+    fused: bool = key(True, "false runs the same step in plain torch ops.", LAYOUT, FUSABLE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ class Train:
     )
     seed: int = key(0, "Decides initial weights, sample order and dropout.", LEARNING, at_least=0, below=2**32)
     recompute: bool = key(False, "Recompute each block's activations in backward, to save memory.", LAYOUT)
-    compile: bool = key(False, "Run each block through torch.compile.", OPERATIONAL)
+    compile: bool = key(False, "Run each block through torch.compile.", LAYOUT)
     eval_every: int = key(
         0, "Steps between evaluations on held-out data, besides the one at the end.", OPERATIONAL, at_least=0
     )

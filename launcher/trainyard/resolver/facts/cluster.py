@@ -4,9 +4,11 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainyard.config.schema import Config
 from trainyard.config.sections.cluster import Cluster
 from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
@@ -52,6 +54,13 @@ def allocated_nodes() -> int | None:
 
 def host_names(cluster: Cluster) -> list[str]:
     return [host.name for host in _read_hosts(cluster.hosts, cluster.hostfile)]
+
+
+def implied_by_hosts(config: Config, hosts: Sequence[Host]) -> dict[str, int]:
+    """As in DeepSpeed, a run takes every host and every slot unless it is told otherwise."""
+    slots = [host.slots for host in hosts if host.slots]
+    implied = {"cluster.nodes": len(hosts)} if hosts else {}
+    return implied | ({"cluster.procs_per_node": min(slots)} if slots and config.parallel.dp is None else {})
 
 
 def _read_hosts(hosts: tuple[str, ...], hostfile: str | None) -> tuple[Host, ...]:

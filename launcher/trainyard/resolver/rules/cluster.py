@@ -83,8 +83,6 @@ def ssh_hosts(draft: Draft) -> Iterator[Problem]:
         yield Problem(f"{odd[0]!r} is not a host. Write HOST, USER@HOST or ssh://HOST:PORT.")
     elif cluster.nodes > count:
         yield Problem(f"{cluster.nodes} nodes need as many hosts, and {count} are named.", [{"cluster.nodes": count}])
-    elif cluster.nodes < count and not draft.was_set("cluster.nodes"):
-        yield Problem(f"{count} hosts are named. Say how many of them a run takes.", [{"cluster.nodes": count}])
 
 
 @rule("hostfile-slots", keys=("cluster.hostfile", "cluster.procs_per_node"))
@@ -93,11 +91,9 @@ def hostfile_slots(draft: Draft) -> Iterator[Problem]:
     if not (slots := [(host.slots, host.name) for host in draft.facts.cluster.hosts if host.slots]):
         return
     fewest, name = min(slots)
-    fixes = [{"cluster.procs_per_node": fewest}]
     if draft.procs_per_node > fewest:
-        yield Problem(f"{name} has {fewest} slots, too few for {draft.procs_per_node} ranks.", fixes)
-    elif draft.procs_per_node < fewest and draft.config.cluster.procs_per_node is None:
-        yield Problem(f"This uses {draft.procs_per_node} of the {fewest} slots of each host.", fixes, severity=WARNING)
+        message = f"{name} has {fewest} slots, too few for {draft.procs_per_node} ranks."
+        yield Problem(message, [{"cluster.procs_per_node": fewest}])
 
 
 @rule("slurm-values")
