@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -31,6 +32,8 @@ from trainyard_plugins.start_up import import_ahead
 
 # Ranks end together. One that outlives another by this long is waiting for it in a collective.
 GRACE_SECONDS = 3.0
+EXIT_SECONDS = 60.0  # once the work is done, for freeing devices and pinned memory
+WORK_DONE = "work-done"
 FOLDER_SECONDS = 10  # for a network file system to show what the launcher has just written
 
 
@@ -68,7 +71,7 @@ def _build_agent(plan: Plan, folder: RunFolder, job: str, meeting: Meeting, star
         local_world_size=plan.procs_per_node,
         rdzv_handler=meeting.rendezvous(),
         entrypoint=worker.main,
-        args=(str(folder.path), job),
+        args=(str(folder.path), job, Path(scratch, WORK_DONE)),
         max_restarts=0,  # they belong to the launcher, or to Slurm
         monitor_interval=0.05,
         master_addr=meeting.address,
@@ -94,11 +97,11 @@ def _is_running(pid: int) -> bool:
     return False
 
 
-def _end_stragglers(agent: Any) -> None:
+def _end_stragglers(agent: Any, work_done: Path) -> None:
     """The agent's own SIGTERM would only ask them for a checkpoint."""
     while all(map(_is_running, _ranks(agent))):
         time.sleep(0.1)
-    time.sleep(GRACE_SECONDS)
+    time.sleep(EXIT_SECONDS if work_done.exists() else GRACE_SECONDS)
     _kill(_ranks(agent))
 
 
@@ -133,8 +136,11 @@ def _run_ranks(folder: RunFolder, start: str, node: int, job: str) -> bool:
     meeting = Meeting(plan.config.cluster, folder, start, node)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder.logs, ignore_cleanup_errors=True) as scratch:
         agent = _build_agent(plan, folder, job, meeting, start_method, scratch)
-        threading.Thread(target=_end_stragglers, args=(agent,), daemon=True).start()
+        work_done = Path(scratch, WORK_DONE)
+        threading.Thread(target=_end_stragglers, args=(agent, work_done), daemon=True).start()
         result = agent.run()
+        if work_done.exists():
+            return True
     for rank, failure in result.failures.items():
         if not (folder.logs / f"failure-rank-{rank}.json").exists():
             record_failure(folder, f"rank-{rank}", Blame.DIED, describe_death(folder, rank, failure.exitcode))

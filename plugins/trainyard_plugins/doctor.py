@@ -13,12 +13,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from trainyard.registry import load_plugin, registered
 from trainyard.resolver.estimates.room import format_bytes
 from trainyard.resolver.facts.machine import visible_gpus
 from trainyard_plugins.optimizers.kernels import find_obstacle
 from trainyard_plugins.optimizers.kernels.cpu_build import find_compiler
 from trainyard_plugins.optimizers.kernels.protocol import KernelUnavailable
+from trainyard_plugins.optimizers.rules.adamw import ADAMW
+from trainyard_plugins.optimizers.rules.lion import LION
+from trainyard_plugins.optimizers.rules.sgd import SGD
 
 Verdict = tuple[str, str]  # the status, and the detail
 RANKS = 2
@@ -51,12 +53,12 @@ def compiler() -> Verdict:
 
 def kernels() -> Verdict:
     kinds = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
-    names = sorted(registered("optimizers"))
+    rules = (ADAMW, LION, SGD)
     for kind in kinds:
-        for name in names:
-            if obstacle := find_obstacle(load_plugin("optimizers", name), torch.device(kind)):
-                return "warning", f"{name} on {kind} runs in torch ops, which is slower: {obstacle}"
-    return "ok", f"{', '.join(names)} build and agree with torch on {' and '.join(kinds)}"
+        for rule in rules:
+            if obstacle := find_obstacle(rule, torch.device(kind)):
+                return "warning", f"{rule.name} on {kind} runs in torch ops, which is slower: {obstacle}"
+    return "ok", f"{', '.join(rule.name for rule in rules)} build and agree with torch on {' and '.join(kinds)}"
 
 
 def _add_up(rank: int, backend: str, folder: str) -> None:

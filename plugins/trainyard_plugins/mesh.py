@@ -12,6 +12,9 @@ from torch import Tensor
 
 from trainyard.resolver.plan import Degrees
 
+# A new group does not inherit the first one's timeout, and torch's default is 10 minutes under NCCL.
+_group_options: dict[str, Any] = {}
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -23,6 +26,13 @@ class Axis:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
 
 
 @dataclass(frozen=True)
@@ -48,11 +58,12 @@ class Mesh:
         return self.pipe.rank == self.pipe.size - 1
 
 
-def join_process_group(device: str, timeout: timedelta | None = None) -> None:
+def join_process_group(device: str, timeout: timedelta) -> None:
     """From the variables that torch's elastic agent, or torchrun, has set."""
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timeout)
+    _group_options["timeout"] = timeout
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", **_group_options)
 
 
 @cache
@@ -79,12 +90,12 @@ def build_mesh(degrees: Degrees, device: str) -> Mesh:
 @cache
 def group_of(ranks: tuple[int, ...]) -> Any:
     """A collective. One group for each set of ranks: every group costs a thread or a communicator."""
-    return dist.new_group(list(ranks))
+    return dist.new_group(list(ranks), **_group_options)
 
 
 @cache
 def _host_group() -> Any:
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", **_group_options)
 
 
 def _axis(grid: Tensor, dim: int, even_if_alone: bool = False) -> Axis:

@@ -76,7 +76,7 @@ def join_and_all_reduce(plan: Plan, give_up: Callable[[Exception], object]) -> N
     timer.start()
     try:
         # Longer than our own timers, which say more.
-        limit = max(cluster.start_timeout_seconds, cluster.hang_timeout_seconds) + 60
+        limit = cluster.start_timeout_seconds + cluster.hang_timeout_seconds + 60
         join_process_group(plan.device, timedelta(seconds=limit))
         dist.all_reduce(ones := torch.ones(1, device=plan.device))
         if ones.item() != plan.world_size:

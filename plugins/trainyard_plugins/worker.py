@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -42,15 +43,16 @@ def choose_device(plan: Plan) -> None:
     os.environ["DS_ACCELERATOR"] = plan.device
 
 
-def main(directory: str, job: str = TRAINING) -> None:
+def main(directory: str, job: str, work_done: Path) -> None:
     folder, rank = RunFolder(directory), int(os.environ["RANK"])
     try:
-        run_rank(folder, rank, job)
+        run_rank(folder, rank, job, work_done.touch)
     except BaseException as error:
         fail(error, folder, rank)
 
 
-def run_rank(folder: RunFolder, rank: int, job: str) -> None:
+def run_rank(folder: RunFolder, rank: int, job: str, on_done: Callable[[], None] = lambda: None) -> None:
+    """`on_done` is called once every rank has finished its work, after which nothing can fail the run."""
     signalled = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: signalled.set())
@@ -73,6 +75,7 @@ def run_rank(folder: RunFolder, rank: int, job: str) -> None:
 
     load_plugin("jobs", job, job)(plan, folder, wants_to_stop)
     dist.barrier()
+    on_done()
     dist.destroy_process_group()
     watchdog.close()
 

@@ -36,7 +36,7 @@ class Numbers:
     def __len__(self):
         return 17
 
-    def batch(self, indices):
+    def batch(self, indices, seed):
         return indices
 
 

@@ -41,11 +41,12 @@ def save_model(folder, family="llama", shard_size="1GB", **changes):
 
 
 class Bigram(torch.nn.Embedding):
-    """A user's own model, with a buffer."""
+    """A user's own model, with a buffer and a frozen parameter that is drawn at random."""
 
     def __init__(self):
         super().__init__(257, 257)
         self.register_buffer("prior", torch.linspace(0, 1, 257))
+        self.gain = torch.nn.Parameter(torch.rand(257), requires_grad=False)
 
     def forward(self, tokens):
-        return super().forward(tokens) + self.prior
+        return super().forward(tokens) * self.gain + self.prior

@@ -64,9 +64,11 @@ def with_example(tmp_path_factory):
     (broken / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1\n")
     (broken / "entry_points.txt").write_text(
         "[trainyard.models]\nbroken = gone:net\n[trainyard.rules]\nbroken = gone:rule\n"
+        "[trainyard.optimizers]\nbroken = gone:Optimizer\n"
     )
     chosen = ["--config-dir", EXAMPLE / "conf", "experiment=digits", "cluster.device=cpu", "cluster.procs_per_node=2"]
-    return lambda command, *more: trainyard(command, *chosen, *more, env=os.environ | {"PYTHONPATH": str(site)})
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    return lambda command, *more: trainyard(command, *chosen * (command != "doctor"), *more, env=environment)
 
 
 def test_the_example_classifies_digits_on_two_ranks(with_example, tmp_path):
@@ -96,3 +98,7 @@ def test_a_broken_plugin_is_named_when_it_is_chosen(with_example, choice, tmp_pa
 
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "The plugin broken (gone:" in result.stdout + result.stderr
+
+
+def test_plugins_that_are_not_chosen_do_not_trouble_the_doctor(with_example):
+    assert "adamw, lion, sgd build and agree" in succeeded(with_example("doctor")).stdout

@@ -1,16 +1,24 @@
 """Users' own models, optimizers and buffers get ZeRO, precision, checkpoints and verify with no extra work."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from tests.checkpoints.test_any_layout import column, go_on
 from tests.support.commands import succeeded, trainyard
+from tests.support.models import Mixer
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import RankFailed, on_ranks
 from trainyard import check
+from trainyard_plugins.models.blueprint import Blueprint, whole_placements
+from trainyard_plugins.models.own import TaskNetwork
+from trainyard_plugins.models.seeded import SeededWeights
+from trainyard_plugins.optimizers.rules.rule import Coefficients, Rule
+from trainyard_plugins.tasks import CausalLanguageModelling
 from trainyard_plugins.trainer import Trainer
 from trainyard_plugins.verification.comparison import compare
 from trainyard_plugins.verification.verdict import TOLERANCES, faults, verify
@@ -28,6 +36,54 @@ def normalised():
 def points():
     inputs = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
     return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
+
+
+class Noisy:
+    """Draws from each global generator, as it is made and for each item. Labels go with the inputs' noise."""
+
+    def __init__(self):
+        self.shift = random.random() + np.random.rand() + torch.rand(())
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        inputs = torch.randn(3) + self.shift * (random.random() - np.random.rand())
+        return inputs, int(inputs[0] > 0)
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 2))
+
+
+def items(kind):
+    return {
+        "bare": [torch.ones(3)] * 4,
+        "ragged": [(torch.ones(n), 0) for n in range(1, 5)],
+        "text": [{"inputs": torch.ones(3), "labels": 0, "name": "a"}] * 4,
+    }[kind]
+
+
+def own_part(plan, mesh):
+    model = Mixer()
+    source = SeededWeights(0, {name: tuple(parameter.shape) for name, parameter in model.named_parameters()})
+    network = TaskNetwork(model, CausalLanguageModelling(), torch.float32, is_last=True)
+    return Blueprint(network, whole_placements(model), source, [])
+
+
+def adagrad_update(k, weight, grad, squares):
+    grad = grad + weight * k.decay
+    squares = squares + grad * grad
+    return weight - k.lr * grad / (squares.sqrt() + k.floor), squares
+
+
+ADAGRAD = Rule(
+    "adagrad",
+    ("sum",),
+    lambda hyper, step: Coefficients(lr=hyper["lr"], floor=hyper["floor"], decay=hyper["weight_decay"]),
+    adagrad_update,
+    settings={"floor": 1e-10},
+)
 
 
 class Normalising(torch.optim.SGD):
@@ -52,6 +108,32 @@ def test_verify_says_yes_to_a_users_model(asked):
     verdict = on_ranks(2, verify, plan_for(*MIXER, "cluster.procs_per_node=2", *asked.split()))[0]
 
     assert [part["faults"] for part in verdict["passes"]] == [[]] * 4
+
+
+def test_verify_says_yes_to_a_model_that_builds_its_own_part():
+    verdict = on_ranks(2, verify, plan_for(*MIXER, f"model._target_={HERE}.own_part", "cluster.procs_per_node=2"), 1)[0]
+
+    assert [part["faults"] for part in verdict["passes"]] == [[]] * 4
+
+
+def test_a_rule_of_the_users_takes_its_args_and_is_verified():
+    asked = [*SMALL, "cluster.procs_per_node=2", "optimizer.lr=0.01"]
+    own = plan_for(*asked, f"optimizer._target_={HERE}.ADAGRAD", "optimizer.args.floor=0.1")
+    torchs = plan_for(*asked, "optimizer._target_=torch.optim.Adagrad", "optimizer.args.eps=0.1")
+
+    torch.testing.assert_close(*(on_ranks(2, go_on, plan, 3)[0][1] for plan in (own, torchs)))
+    assert faults(on_ranks(2, compare, own, 3, False)[0], TOLERANCES["fp32"], is_sgd=True) == []
+
+
+def test_random_augmentation_is_the_same_on_every_layout_and_after_a_resume(tmp_path):
+    asked = [*POINTS, f"model._target_={HERE}.two_layers", f"data._target_={HERE}.Noisy", "optimizer.lr=1e-9"]
+
+    ((unbroken, _),) = on_ranks(1, go_on, plan_for(*asked), 4)
+    before, _ = on_ranks(2, go_on, plan_for(*asked, "parallel.pp=2"), 2, None, tmp_path / "saved")[0]
+    after, _ = on_ranks(2, go_on, plan_for(*asked, "parallel.dp=2"), 2, tmp_path / "saved")[0]
+
+    assert column(before + after, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-5)
+    assert len({round(loss, 4) for loss in column(unbroken, "loss")}) == 4  # each epoch draws anew
 
 
 def test_a_model_that_lists_no_layers_is_told_how_to():
@@ -122,6 +204,10 @@ def test_running_statistics_are_in_the_checkpoint(precision, tmp_path):
         ([*MIXER, "model.args.depht=3"], "Mixer failed with TypeError: .*depht.*Check its args"),
         (["model._target_=builtins.dict"], "gave a dict. It must give an nn.Module"),
         ([*MIXER, "data._target_=builtins.list"], "builtins.list must have .* at least one item"),
+        ([*POINTS, f"data._target_={HERE}.items", "data.args.kind=bare"], "is a Tensor. Give a dict"),
+        ([*POINTS, f"data._target_={HERE}.items", "data.args.kind=ragged"], "stacked in their field inputs"),
+        ([*POINTS, f"data._target_={HERE}.items", "data.args.kind=text"], "stacked in their field name"),
+        ([*MIXER, f"optimizer._target_={HERE}.ADAGRAD", "optimizer.args.flor=1"], "Did you mean floor"),
         ([*MIXER, "optimizer._target_=builtins.list"], "must be a subclass of torch.optim.Optimizer"),
     ],
 )

@@ -113,6 +113,15 @@ def test_a_rank_that_is_killed_ends_all_and_is_named(scene):
     assert not scene.processes()
 
 
+def test_a_rank_that_is_slow_to_exit_has_not_failed_and_no_group_times_out_before_the_watchdog(scene):
+    scene.ask("linger")
+
+    succeeded(trainyard("train", *scene.words, "parallel.pp=2", "cluster.hang_timeout_seconds=7200"))
+
+    assert scene.status()["state"] == "finished"
+    assert len(timeouts := scene.seen_by(1)["timeouts"]) > 2 and min(timeouts) > 7200
+
+
 def test_a_killed_launcher_leaves_no_process_and_no_lock(scene, start):
     scene.ask("hang")
     launcher = start("train", *scene.words, TWO_RANKS)

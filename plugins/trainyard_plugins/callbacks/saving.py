@@ -5,7 +5,7 @@ from typing import Any
 from trainyard.runs.checkpoints import BEST, checkpoint_path, mark_best, prune
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.checkpoints.reader import Checkpoint, Damaged
-from trainyard_plugins.checkpoints.writer import Snapshot, gather, write_checkpoint
+from trainyard_plugins.checkpoints.writer import Snapshot, write_checkpoint
 from trainyard_plugins.loop import Callback
 from trainyard_plugins.trainer import Trainer
 
@@ -18,7 +18,7 @@ class Saving(Callback):
         self.saved_step = trainer.steps_done
         self.writer = ThreadPoolExecutor(1, "checkpoint")
         self.pending: Future[None] | None = None
-        self.best_loss = gather(self._saved_best(), trainer.mesh.host)[0]
+        self.best_loss = trainer.mesh.host.gather(self._saved_best())[0]
         self.best_step = 0
 
     def _saved_best(self) -> float:

@@ -88,6 +88,14 @@ class Checkpoint:
         return self.read(kind, name, Box.whole(self.shapes[name]))
 
 
+def open_whole(path: Path) -> Checkpoint:
+    try:
+        (checkpoint := Checkpoint(path)).verify()
+    except Damaged as error:
+        raise Refused(f"{path} is damaged: {error}. Name another checkpoint.") from error
+    return checkpoint
+
+
 @dataclass(frozen=True)
 class CheckpointSource:
     """One kind of a checkpoint's tensors."""

@@ -7,7 +7,6 @@ from trainyard.errors import Refused
 from trainyard.runs.checkpoints import list_checkpoints, remove_leftovers
 from trainyard.runs.folder import unique_name
 from trainyard_plugins.checkpoints.reader import Checkpoint, Damaged
-from trainyard_plugins.checkpoints.writer import gather
 from trainyard_plugins.mesh import Axis
 
 
@@ -19,7 +18,7 @@ def open_verified(path: Path, host: Axis) -> Checkpoint:
         checkpoint.verify(host.rank, host.size)
     except Damaged as error:
         damage = str(error)
-    if damage := next(filter(None, gather(damage, host)), None):
+    if damage := next(filter(None, host.gather(damage)), None):
         raise Damaged(damage)
     return checkpoint
 
@@ -29,7 +28,7 @@ def newest_whole(root: Path, host: Axis, notify: Callable[[str], None]) -> Check
     damaged: dict[Path, str] = {}
     if host.rank == 0:
         remove_leftovers(root, ".draft-*")
-    for saved in reversed(gather(list_checkpoints(root), host)[0]):
+    for saved in reversed(host.gather(list_checkpoints(root))[0]):
         try:
             checkpoint = open_verified(saved.path, host)
         except Damaged as error:

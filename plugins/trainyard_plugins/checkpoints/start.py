@@ -7,7 +7,6 @@ from trainyard.resolver.plan import Plan
 from trainyard.runs.checkpoints import find_checkpoint
 from trainyard_plugins.checkpoints.reader import Checkpoint, Damaged
 from trainyard_plugins.checkpoints.resume import open_verified
-from trainyard_plugins.checkpoints.writer import gather
 from trainyard_plugins.engines.torch_optimizer import PREFIX
 from trainyard_plugins.mesh import Axis
 from trainyard_plugins.models.blueprint import Blueprint
@@ -16,7 +15,7 @@ from trainyard_plugins.models.blueprint import Blueprint
 def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | None, host: Axis) -> list[Checkpoint]:
     """A collective. A resume needs train.init_from again only for frozen weights, which it does not hold."""
     checkpoints = [resume] if resume else []
-    has_frozen = any(gather(not all(parameter.requires_grad for parameter in blueprint.placements), host))
+    has_frozen = any(host.gather(not all(parameter.requires_grad for parameter in blueprint.placements)))
     if (source := plan.config.train.init_from) and (has_frozen or not resume):
         path = find_checkpoint(Path(source).expanduser())
         try:
@@ -24,7 +23,7 @@ def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | 
         except Damaged as error:
             raise Refused(f"{path} is damaged: {error}. Name an earlier checkpoint in train.init_from.") from error
     ours = [part.name for part in blueprint.placements.values()] + list(blueprint.buffers)
-    known = {name for names in gather(ours, host) for name in names}
+    known = {name for names in host.gather(ours) for name in names}
     for checkpoint in checkpoints:
         _match(checkpoint, blueprint, known, may_add_adapters=has_frozen and checkpoint is not resume)
     return checkpoints

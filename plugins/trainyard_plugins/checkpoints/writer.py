@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 from torch import Tensor
@@ -53,22 +52,15 @@ def take_snapshot(
     return snapshot
 
 
-def gather(value: Any, host: Axis) -> list[Any]:
-    values = [value] * host.size
-    if host.size > 1:
-        dist.all_gather_object(values, value, host.group)
-    return values
-
-
 def write_checkpoint(target: Path, snapshot: Snapshot, host: Axis) -> None:
     """A collective. Either `target` is whole afterwards, or all ranks raise and nothing earlier is touched."""
     draft = target.with_name(f".draft-{target.name}")
-    reports = gather(_write_own_file(draft / f"rank-{host.rank:05d}.safetensors", snapshot), host)
+    reports = host.gather(_write_own_file(draft / f"rank-{host.rank:05d}.safetensors", snapshot))
     problem = next((report for report in reports if isinstance(report, str)), None)
     if host.rank == 0:
         problem = problem or _commit(draft, target, snapshot.progress, reports)
         shutil.rmtree(draft, ignore_errors=True)
-    if problem := gather(problem, host)[0]:
+    if problem := host.gather(problem)[0]:
         raise RunFailed(
             f"The checkpoint {target} could not be written: {problem}. Earlier checkpoints are intact. "
             "Free some space, then run the same command again."

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from trainyard.resolver.plan import BatchSizes
+from trainyard_plugins.seeds import derive_seed
 from trainyard_plugins.tasks import Batch
 
 ROUND_PASSES = 64
@@ -18,7 +19,8 @@ class Samples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def batch(self, indices: Sequence[int]) -> Batch: ...
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        """Whatever is random in a sample follows from `seed` and its index."""
 
 
 @lru_cache(maxsize=2)
@@ -35,7 +37,8 @@ def sample_indices(seed: int, size: int, positions: range) -> list[int]:
 def micro_batches(samples: Samples, seed: int, sizes: BatchSizes, steps_done: int, data_rank: int) -> list[Batch]:
     first = steps_done * sizes.global_size + data_rank * sizes.accumulation * sizes.micro_size
     starts = range(first, first + sizes.accumulation * sizes.micro_size, sizes.micro_size)
-    return [samples.batch(sample_indices(seed, len(samples), range(at, at + sizes.micro_size))) for at in starts]
+    indices = (sample_indices(seed, len(samples), range(at, at + sizes.micro_size)) for at in starts)
+    return [samples.batch(part, derive_seed(seed, steps_done)) for part in indices]
 
 
 def evaluation_rounds(size: int, micro_size: int, ranks: int, rank: int) -> Iterator[tuple[list[range], bool]]:

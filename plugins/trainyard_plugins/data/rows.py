@@ -34,7 +34,7 @@ class Rows:
             first_row, index = first_row + rows, index - samples
         raise IndexError("there are not so many samples")
 
-    def batch(self, indices: Sequence[int]) -> "Batch":
+    def batch(self, indices: Sequence[int], seed: int = 0) -> "Batch":
         # Imported here, as the launcher prepares and previews rows without torch.
         import torch
 

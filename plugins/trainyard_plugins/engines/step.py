@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainyard.errors import Refused
+from trainyard.config.schema import Config
+from trainyard.errors import Refused, did_you_mean
 from trainyard.registry import load_plugin
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.engines.adapters import Adapter
@@ -42,7 +44,6 @@ class Step:
         self.delay = plan.batch.accumulation if precision.delay_scale and precision.dtype != "fp32" else 1
         self.max_norm = clipping.max_norm if clipping.kind == "global_norm" else math.inf
         self.max_value = clipping.max_value if clipping.kind == "value" else math.inf
-        self.hyper = {name: getattr(optimizer, name) for name in ("weight_decay", "betas", "eps", "momentum")}
 
         rule = load_plugin("optimizers", optimizer.kind, optimizer._target_)
         self.torch_optimizer = None
@@ -51,6 +52,7 @@ class Step:
             self.torch_optimizer = TorchOptimizerKernel(rule, optimizer, holdings, is_sharded)
         elif not isinstance(rule, Rule):
             raise Refused(f"{optimizer._target_ or optimizer.kind} must be a subclass of torch.optim.Optimizer.")
+        self.hyper = {} if self.torch_optimizer else rule_settings(rule, plan.config)
         self.state_names: tuple[str, ...] = (self.torch_optimizer or rule).state_names
         for slab in adapter.slabs:
             slab.state = {name: torch.zeros_like(slab.master) for name in self.state_names}
@@ -92,6 +94,19 @@ class Step:
         """An overflow on any rank makes the sum non-finite on all, so it needs no flag of its own."""
         if self.mesh.world.size > 1:
             self.totals.copy_(self.mesh.world.sum_(self.totals.to(self.mesh.device)))
+
+
+def rule_settings(rule: Rule, config: Config) -> dict[str, Any]:
+    """A built-in rule has keys of its own. Any other takes optimizer.args."""
+    optimizer = config.optimizer
+    if not config.has_effect("optimizer.args"):
+        return {name: getattr(optimizer, name) for name in ("weight_decay", "betas", "eps", "momentum")}
+    if unknown := sorted(optimizer.args.keys() - rule.settings.keys()):
+        raise Refused(
+            f"The rule {rule.name} has no setting {unknown[0]}.{did_you_mean(unknown[0], rule.settings)} "
+            f"optimizer.args may set: {', '.join(rule.settings) or 'nothing'}."
+        )
+    return {"weight_decay": optimizer.weight_decay, **rule.settings, **optimizer.args}
 
 
 def _shard(holding: Holding) -> Shard:

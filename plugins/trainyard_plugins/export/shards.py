@@ -1,13 +1,32 @@
 """Writes tensors to safetensors files as they come, holding one file's worth at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainyard.errors import Refused
+from trainyard_plugins.engines.adapters.base import DTYPES
 from trainyard_plugins.models.pretrained import INDEX_SUFFIX, SAFETENSORS
+
+
+class Converter:
+    """Gives tensors the format and the memory of their own that a file needs, and counts their elements."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype, self.elements = dtype, 0
+
+    def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            dtype = DTYPES[self.dtype] if tensor.is_floating_point() else tensor.dtype
+            converted = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            if dtype == torch.float16 and (converted.isinf() & tensor.isfinite()).any():
+                raise Refused(f"{name} holds values that are too large for fp16. Use --dtype bf16.")
+            self.elements += tensor.numel()
+            yield name, converted
 
 
 def write_file(path: Path, tensors: dict[str, Tensor]) -> None:

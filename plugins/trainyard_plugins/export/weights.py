@@ -15,7 +15,7 @@ from trainyard.errors import Refused
 from trainyard.resolver.plan import Plan
 from trainyard.runs.checkpoints import find_checkpoint
 from trainyard_plugins.boxes import Box, TensorSource
-from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, Damaged
+from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, open_whole
 from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.engines.torch_optimizer import PREFIX
 from trainyard_plugins.models.blueprint import persistent_buffers
@@ -25,15 +25,7 @@ from trainyard_plugins.models.starting_weights import starting_weights
 Shapes = dict[str, tuple[int, ...]]
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    try:
-        (checkpoint := Checkpoint(path)).verify()
-    except Damaged as error:
-        raise Refused(f"{path} is damaged: {error}. Export another checkpoint.") from error
-    return checkpoint
-
-
-def model_shapes(checkpoint: Checkpoint) -> Shapes:
+def _model_shapes(checkpoint: Checkpoint) -> Shapes:
     return {name: shape for name, shape in checkpoint.shapes.items() if not name.startswith(PREFIX)}
 
 
@@ -45,7 +37,7 @@ class RunWeights:
         self.lora, self.buffers = plan.config.lora, persistent_buffers(model)
         self.adapted = adapted_layers(model, self.lora) if self.lora.rank else {}
         if self.adapted and (earlier := plan.config.train.init_from):  # it may hold the frozen weights
-            self.checkpoints.append(open_checkpoint(find_checkpoint(Path(earlier).expanduser())))
+            self.checkpoints.append(open_whole(find_checkpoint(Path(earlier).expanduser())))
         self.stored = LayeredWeights(self.checkpoints, self)
         self._match(checkpoint)
 
@@ -68,7 +60,7 @@ class RunWeights:
         expected = self._adapter_shapes()
         for name, parameter in () if self.adapted else self.model.named_parameters():
             expected |= self._parts(name, tuple(parameter.shape)) if parameter.requires_grad else {}
-        found = {name: shape for name, shape in model_shapes(checkpoint).items() if name not in self.buffers}
+        found = {name: shape for name, shape in _model_shapes(checkpoint).items() if name not in self.buffers}
         for name in sorted(expected.keys() | found.keys()):
             if expected.get(name) != found.get(name):
                 there, here = (list(shapes[name]) if name in shapes else "absent" for shapes in (found, expected))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer, set_autotp_mode
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from torch import Tensor, nn
@@ -39,8 +38,7 @@ def split_with_autotp(model: Any, mesh: Mesh) -> dict[nn.Parameter, Placement]:
                 split[module.bias] = 0
         elif leaf in PER_HEAD_NORMS:
             module.forward = partial(_norm_of_own_heads, module, tp)
-    widths: list[Any] = [None] * tp.size
-    dist.all_gather_object(widths, [parameter.shape[dim] for parameter, dim in split.items()], tp.group)
+    widths = tp.gather([parameter.shape[dim] for parameter, dim in split.items()])
     for index, (parameter, dim) in enumerate(split.items()):
         start = sum(earlier[index] for earlier in widths[: tp.rank])
         box = placements[parameter].box.narrow(dim, range(start, start + parameter.shape[dim]))

@@ -13,7 +13,7 @@ from trainyard_plugins.boxes import Placement, TensorsInMemory
 from trainyard_plugins.engines.adapters.base import DTYPES
 from trainyard_plugins.mesh import Mesh
 from trainyard_plugins.models.blueprint import Blueprint, Output, persistent_buffers
-from trainyard_plugins.seeds import derive_seed
+from trainyard_plugins.seeds import seed_generators
 from trainyard_plugins.tasks import Batch, Task, load_task
 
 
@@ -31,7 +31,7 @@ class TaskNetwork(nn.Module):
 def build_model(plan: Plan) -> nn.Module:
     """The same on every rank, as its initial weights are drawn from the seed alone."""
     asked = plan.config.model
-    torch.manual_seed(derive_seed(plan.config.train.seed, "weights"))
+    seed_generators(plan.config.train.seed, "weights")
     model = call_plugin("models", asked.kind, asked._target_, **asked.args)
     if not isinstance(model, nn.Module):
         raise Refused(f"{asked._target_ or asked.kind} gave a {type(model).__name__}. It must give an nn.Module.")

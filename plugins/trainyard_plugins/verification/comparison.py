@@ -11,6 +11,7 @@ from torch import Tensor
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.data.order import sample_indices
 from trainyard_plugins.engines.holdings import WEIGHT
+from trainyard_plugins.seeds import derive_seed
 from trainyard_plugins.tasks import Batch
 from trainyard_plugins.trainer import Trainer
 from trainyard_plugins.verification.reference import Reference, switch_off_dropout
@@ -63,7 +64,8 @@ def global_batch(trainer: Trainer, steps_done: int) -> list[Batch]:
     sizes, seed, samples = trainer.plan.batch, trainer.plan.config.train.seed, trainer.samples
     positions = range(steps_done * sizes.global_size, (steps_done + 1) * sizes.global_size)
     indices = sample_indices(seed, len(samples), positions)
-    return [samples.batch(indices[at : at + sizes.micro_size]) for at in range(0, len(indices), sizes.micro_size)]
+    starts, step_seed = range(0, len(indices), sizes.micro_size), derive_seed(seed, steps_done)
+    return [samples.batch(indices[at : at + sizes.micro_size], step_seed) for at in starts]
 
 
 def compare(plan: Plan, steps: int, realign: bool = True) -> list[ComparedStep]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from trainyard.resolver.plan import Plan
-from trainyard_plugins.checkpoints.writer import gather
 from trainyard_plugins.trainer import Trainer
 from trainyard_plugins.verification.comparison import MOST_SKIPS
 
@@ -16,7 +15,7 @@ def all_skip_together(plan: Plan, victim: int = -1) -> bool:
     """A collective. After the reduction, one element of one rank's gradient is made infinite."""
     trainer = Trainer(plan)
     adapter, step, host = trainer.engine.adapter, trainer.engine.step, trainer.mesh.host
-    while all(gather(trainer.step()["skipped"], host)) and trainer.steps_done < MOST_SKIPS:
+    while all(host.gather(trainer.step()["skipped"])) and trainer.steps_done < MOST_SKIPS:
         pass  # until the scale has settled, so that ours is the only overflow
     state = [tensor for slab in adapter.slabs for tensor in (slab.master, *slab.state.values())]
     before, updates, honest = [tensor.clone() for tensor in state], step.updates, adapter.gradients
@@ -26,10 +25,10 @@ def all_skip_together(plan: Plan, victim: int = -1) -> bool:
         gradients[0].view(-1)[0] = math.inf
         return gradients
 
-    holders = [rank for rank, holds in enumerate(gather(bool(trainer.engine.holdings), host)) if holds]
+    holders = [rank for rank, holds in enumerate(host.gather(bool(trainer.engine.holdings))) if holds]
     if host.rank == holders[victim]:
         adapter.gradients = poisoned
     skipped = trainer.step()["skipped"] and step.updates == updates and all(map(torch.equal, state, before))
-    answers = gather((skipped, step.scaler.state.scale), host)
+    answers = host.gather((skipped, step.scaler.state.scale))
     trainer.close()
     return skipped and len(set(answers)) == 1

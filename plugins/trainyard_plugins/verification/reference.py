@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainyard.registry import load_plugin
+from trainyard.registry import load_plugin, takes
 from trainyard.resolver.families import PROVEN_FAMILIES
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.boxes import Box
@@ -39,6 +39,24 @@ class PlainLion(torch.optim.Optimizer):
                 mean.copy_(weight.grad.lerp(mean, group["betas"][1]))
 
 
+class PlainRule(torch.optim.Optimizer):
+    """Another package's rule has no other definition, so its own update runs, on whole parameters."""
+
+    def __init__(self, parameters: Iterable[Any], rule: Rule, settings: Mapping[str, Any]) -> None:
+        super().__init__(parameters, dict(settings))
+        self.rule, self.steps = rule, 0
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        self.steps += 1
+        for group in self.param_groups:
+            coefficients = self.rule.coefficients(group, self.steps)
+            for weight in group["params"]:
+                state = self.state.get(weight) or [torch.zeros_like(weight) for _ in self.rule.state_names]
+                updated, *self.state[weight] = self.rule.update(coefficients, weight.clone(), weight.grad, *state)
+                weight.copy_(updated)
+
+
 def switch_off_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -51,7 +69,9 @@ def _plain_model(plan: Plan, start: Mapping[str, Tensor]) -> tuple[dict[str, nn.
         weights = {name: nn.Parameter(values.clone()) for name, values in start.items()}
         frequencies = rotary_frequencies(plan.shape, torch.device("cpu"))
         return weights, PlainDecoder(weights, plan.shape, frequencies, asked.aux_loss_weight).loss_sum
-    if asked.kind != "hf" or asked._target_:
+    if asked.is_custom and takes(load_plugin("models", asked.kind, asked._target_), "plan", "mesh"):
+        return _whole_blueprint(plan)
+    if asked.is_custom:
         switch_off_dropout(own := build_model(plan))
         return dict(own.named_parameters()), lambda batch: task.loss_sum(own(task.inputs(batch)), batch)
 
@@ -80,6 +100,18 @@ def _plain_model(plan: Plan, start: Mapping[str, Tensor]) -> tuple[dict[str, nn.
     return weights, loss_sum
 
 
+def _whole_blueprint(plan: Plan) -> tuple[dict[str, nn.Parameter], LossSum]:
+    """A plugin that builds its own part builds all of it for one process."""
+    blueprint = build_blueprint(plan, Mesh())
+    source = LayeredWeights(starting_checkpoints(plan, blueprint, None, Axis()), blueprint.source)
+    for parameter, part in blueprint.placements.items():
+        values = source.read(part.name, part.box).to(torch.float32, copy=True)
+        torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+    switch_off_dropout(blueprint.network)
+    weights = {part.name: parameter for parameter, part in blueprint.placements.items()}
+    return weights, lambda batch: blueprint.network(batch, None, 1.0).loss_sum
+
+
 def _plain_optimizer(plan: Plan, weights: Sequence[Tensor]) -> torch.optim.Optimizer:
     asked = plan.config.optimizer
     groups = [
@@ -90,6 +122,8 @@ def _plain_optimizer(plan: Plan, weights: Sequence[Tensor]) -> torch.optim.Optim
     chosen = load_plugin("optimizers", asked.kind, asked._target_)
     if not isinstance(chosen, Rule):
         return chosen(groups, lr=asked.lr, **asked.args)
+    if plan.config.has_effect("optimizer.args"):
+        return PlainRule(groups, chosen, {**chosen.settings, **asked.args})
     if chosen.name == "lion":
         return PlainLion(groups, asked.betas)
     if chosen.name == "sgd":

@@ -9,7 +9,6 @@ from trainyard.config.sections.optimization import Optimizer, Schedule
 from trainyard.resolver.plan import Plan
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import write_json
-from trainyard_plugins.checkpoints.writer import gather
 from trainyard_plugins.mesh import build_mesh
 from trainyard_plugins.verification.comparison import ComparedStep, compare
 from trainyard_plugins.verification.overflow import all_skip_together
@@ -68,7 +67,7 @@ def verify(plan: Plan, steps: int = STEPS) -> dict[str, Any]:
 
     first = run("as configured", plan)
     # Adam and clipping each hide a gradient that is wrong by a constant factor.
-    norm = gather(first[0].norm.plain if first else 0.0, host)[0] or 1.0
+    norm = host.gather(first[0].norm.plain if first else 0.0)[0] or 1.0
     run("SGD, not clipped", with_sgd(plan, SGD_STEP_LENGTH / norm, Clipping(kind="none")))
     run("SGD, clipped", with_sgd(plan, 4 * SGD_STEP_LENGTH / norm, Clipping(max_norm=norm / 4)))
     unshared = [] if all_skip_together(plan) else ["not every rank skipped the step and kept its state"]

@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 QUIET_STEPS = 3
+LINGER_SECONDS = 5  # longer than the agent lets a rank outlive one that failed
 
 
 def spin_for_ever():
@@ -19,6 +20,8 @@ def spin_for_ever():
 def before_step(steps_done):
     faults, run, rank = Path(os.environ["FAULTS"]), Path(sys.argv[1]), int(os.environ["RANK"])
     seen = {"pid": os.getpid(), "threads": sys.modules["torch"].get_num_threads(), "environment": dict(os.environ)}
+    cpu, groups = sys.modules["torch"].device("cpu"), sys.modules["torch.distributed"].distributed_c10d._world.pg_map
+    seen["timeouts"] = [group._get_backend(cpu).options._timeout.total_seconds() for group in groups]
     (draft := faults / f"draft-{rank}-{run.name}").write_text(json.dumps(seen))
     draft.replace(faults / f"rank-{rank}.json")
     if steps_done < QUIET_STEPS or rank != int(os.environ["WORLD_SIZE"]) - 1:
@@ -27,6 +30,8 @@ def before_step(steps_done):
     while (faults / "hold").exists() and not (run / ".stop").exists():
         (faults / f"holding-{run.name}").touch()
         time.sleep(0.05)
+    if (faults / "linger").exists():
+        sys.modules["torch.distributed"].destroy_process_group = lambda: time.sleep(LINGER_SECONDS)
     if (faults / "raise").exists():
         raise ValueError("the real cause")
     if (faults / "die").exists():

@@ -55,6 +55,6 @@ def _one_step(factory: KernelFactory, rule: Rule, device: torch.device, dtype: t
     total = torch.zeros(1, dtype=torch.float64, device=device)
     kernel = factory(rule, shards)
     kernel.sum_squares(grads, total)
-    kernel.update(grads, total, SCALING, HYPER, step=3)
+    kernel.update(grads, total, SCALING, {**HYPER, **rule.settings}, step=3)
     written = [tensor for shard in shards for tensor in (shard.master, *shard.state, shard.half)]
     return [tensor.cpu() for tensor in (total, *written) if tensor is not None]

@@ -1,7 +1,7 @@
 """The description of an optimizer that every back end is derived from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Protocol, Self, TypeVar
 
@@ -35,6 +35,8 @@ class Rule:
     coefficients: Callable[[Hyper, int], Coefficients]
     # (coefficients, weight, grad, *state) -> (weight, *state), without branches or side effects.
     update: Callable[..., tuple[Any, ...]]
+    # For a rule of another package: what optimizer.args may set, with the defaults.
+    settings: Hyper = field(default_factory=dict, compare=False)
 
     def coefficients_by_decay(self, hyper: Hyper, step: int) -> tuple[Coefficients, Coefficients]:
         """The coefficients without and with weight decay, to be indexed by `Shard.decays`."""
