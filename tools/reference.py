@@ -1,4 +1,4 @@
-"""Writes docs/keys.md and docs/rules.md from the schema and the rules: python tools/reference.py"""
+"""Writes docs/keys.md and docs/rules.md from the schema and the rules."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,7 +11,7 @@ from trainyard.config.tree import ConfigTree
 from trainyard.resolver.catalogue import key_entry, rule_entries, section_summary
 
 DOCS = Path(__file__).parents[1] / "docs"
-NOTICE = "<!-- Written by `python tools/reference.py`. Edit the source, not this page. -->"
+NOTICE = "<!-- Written by `make docs`. Edit the source, not this page. -->"
 
 
 def _code(words: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import pytest
 from tests.support.plans import SMALL
 from trainyard import check
 from trainyard.clusters.slurm_script import limit_seconds
+from trainyard.resolver.checker import Checker
 
 SLURM = [*SMALL, "cluster=slurm"]
 SSH = [*SMALL, "cluster=ssh"]
@@ -102,6 +103,13 @@ def test_an_allocation_bounds_the_nodes_and_replaces_the_script(monkeypatch):
     report = check([*SLURM, "cluster.partition=main"])
     assert "batch-script" not in [finding.rule for finding in report.findings]
     assert ["cluster.partition"] in [finding.keys for finding in report.warnings]
+
+
+def test_a_machine_without_slurm_may_check_but_not_submit(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert check(SLURM).ok
+    assert [finding.rule for finding in Checker(launching=True).check(SLURM).errors] == ["cluster-client"]
 
 
 @pytest.mark.parametrize("override", ["cluster.partition=main", "cluster.hosts=[a]", "cluster.interface=eth0"])

@@ -86,6 +86,22 @@ def test_a_run_survives_every_way_that_slurm_takes_its_nodes(servers, scene):
     assert losses(scene.run) == pytest.approx(unbroken_losses(), rel=1e-5)
 
 
+def test_a_requeued_job_keeps_its_default_folder_and_two_nodes_prune_it_once(servers, scene):
+    words = [word for word in scene.words if not word.startswith("run.dir=")]
+    scene.ask("hold")
+    job = servers.answer("train", *words, *TWO_NODES, "checkpoint.keep=1", cwd=scene.root)["job"]
+    (scene.run,) = scene.root.glob("runs/*")
+    scene.wait_until_held()
+
+    succeeded(servers.run("scontrol", "requeue", job))
+    wait_until(lambda: scene.status()["state"] != "running", PATIENCE)
+    scene.release()
+
+    assert final_status(servers, scene.run)["state"] == "finished"
+    assert list(scene.root.glob("runs/*")) == [scene.run]
+    assert scene.checkpoints() == [STEPS]
+
+
 def test_a_job_outlives_the_node_that_ran_its_script_and_can_be_cancelled(servers, scene):
     scene.ask("hold")
     servers.answer("train", *scene.words, *TWO_NODES)

@@ -93,3 +93,14 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_table_of_cases_names_tests_that_exist():
+    rows = [line for line in (ROOT / "tests/cases.md").read_text().splitlines() if line.startswith("| [")]
+
+    for row in rows:
+        named = re.findall(r"`([\w/]+\.py)::(\w+)`", row)
+        assert named, row
+        for file, name in named:
+            assert f"\ndef {name}(" in (ROOT / "tests" / file).read_text(), name
+    assert rows

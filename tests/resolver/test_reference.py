@@ -19,7 +19,7 @@ from trainyard.resolver.rules import RULES
 
 def test_the_reference_pages_are_current():
     for path, text in reference.pages().items():
-        assert path.read_text() == text, "Run: python tools/reference.py"
+        assert path.read_text() == text, "Run: make docs"
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from trainyard.resolver.facts.machine import Device, host_memory_bytes, select_v
 pytestmark = pytest.mark.usefixtures("machine")
 RANKS = "cluster.procs_per_node"
 ZERO = "deepspeed.zero_optimization"
+SCALE = "precision.loss_scale"
 V100 = Device("Tesla V100-SXM2-16GB", 16 << 30, 7.0)
 
 REFUSED = [
@@ -36,6 +37,15 @@ REFUSED = [
     ("schedule.warmup_steps=101", "warmup-past-end", "schedule.warmup_steps=5"),
     ("model.context=32", "context-length", "data.seq_len=32"),
     ("model.vocab=100", "tokenizer-fits-vocab", "model.vocab=257"),
+    ("model.hidden=100 model.heads=8 model.kv_heads=8", "model-heads", "model.hidden=96"),
+    ("model.heads=8 model.kv_heads=3", "model-heads", "model.kv_heads=2"),
+    ("model=tiny_moe model.experts=2 model.experts_per_token=3", "experts-per-token", "model.experts_per_token=2"),
+    (f"{RANKS}=2 model.ffn=1 parallel.tp=2", "tp-within-widths", "parallel.tp=1"),
+    (f"precision=fp16 {SCALE}.initial=2 {SCALE}.minimum=8", "loss-scale-range", f"{SCALE}.minimum=2.0"),
+    ("cluster.nodes=2", "local-is-one-node", f"cluster.nodes=1 {RANKS}=2"),
+    ("train.steps=5 train.profile_step=6", "profile-step", "train.profile_step=5"),
+    ("task._target_=mine.Task", "task-fits-model", "task.kind=causal_lm task._target_=null"),
+    ("run.dir=/dev/null/run", "run-folder", "run.dir=null"),
     ("optimizer.kind=adamv", "unknown-plugin", "optimizer.kind=adamw"),
     ("task.kind=causal_ml", "unknown-plugin", "task.kind=causal_lm"),
     ("check.waive=[device_memory]", "unknown-waiver", "check.waive=[device-memory]"),
@@ -61,6 +71,8 @@ WARNED = [
     ("optimizer.momentum=0.9", "no-effect"),
     ("precision=fp16 precision.delay_scale=true", "nothing-to-delay"),
     ("sharding.overlap=true", "single-copy"),
+    ("train.eval_every=5", "nothing-held-out"),
+    ("cluster=torchrun", "remote-device"),
     ("cluster.gpu=h100_80gb cluster.device=cpu", "gpu-unused"),
     (f"cluster.gpu=h100_80gb cluster.nodes=2 {RANKS}=2 parallel.tp=4", "tp-across-nodes"),
     ("+deepspeed.activation_checkpointing.cpu_checkpointing=true", "deepspeed-no-effect"),
@@ -119,6 +131,52 @@ def test_an_unknown_family_is_said_and_not_guessed(model_folder):
     assert report.ok
     assert "phi is not known" in found(report, "unknown-shape").message
     assert report.to_json()["plan"]["parameters"] is report.to_json()["plan"]["memory"] is None
+
+
+@pytest.mark.parametrize(
+    ("family", "degree", "advised"), [("llama", "pp", "model=llama"), ("phi", "tp", "parallel.tp=1 sharding.stage=3")]
+)
+def test_a_model_that_cannot_be_split_is_refused_and_the_advice_passes(model_folder, family, degree, advised):
+    folder = model_folder(**SMALL_LLAMA | {"model_type": family})
+    asked = f"model=hf model.pretrained=false model.path={folder} data.tokenizer=bytes {RANKS}=2 parallel.{degree}=2"
+
+    (error,) = check(asked).errors
+
+    assert (error.rule, error.fix) == (f"{degree}-model", [f"parallel.{degree}=1"])
+    assert check(asked, *error.fix).ok
+    assert check(f"{asked} {advised}").ok
+
+
+@pytest.mark.parametrize(
+    ("asked", "rule", "words"),
+    [
+        ("model=hf", "model-path", "needs model.path"),
+        ("model=hf model.path={folder} data.tokenizer=bytes", "model-path", "no weights"),
+        ("data.tokenizer={folder}", "tokenizer-path", "holds no tokenizer"),
+        ("train.init_from={folder}", "init-from", "checkpoint"),
+        ("data=text data.path={folder}/config.json data.weights=[1,2]", "data-weights", "2 weight(s) for 1 path(s)"),
+    ],
+)
+def test_a_path_that_holds_the_wrong_thing_is_refused(model_folder, asked, rule, words):
+    finding = found(check(asked.format(folder=model_folder(**SMALL_LLAMA))), rule)
+
+    assert (finding.severity, words in finding.message) == ("error", True)
+
+
+@pytest.mark.parametrize(("sequences", "severities"), [(0, ["error"]), (3, ["warning"]), (4, [])])
+def test_data_must_fill_a_sequence_and_should_fill_a_batch(tmp_path, sequences, severities):
+    (path := tmp_path / "few.txt").write_text("x" * (32 * sequences + 9))
+
+    report = check(f"data=text data.path={path} data.seq_len=32 batch.global_size=4")
+
+    assert [(finding.rule, finding.severity) for finding in report.findings] == [("enough-data", s) for s in severities]
+
+
+def test_another_deepspeed_is_refused_here_and_only_noted_for_another_machine(machine):
+    machine(deepspeed="0.1.0")
+
+    assert rules(check().errors) == ["deepspeed-version"]
+    assert found(check(H100S), "deepspeed-version").severity == "warning"
 
 
 def test_a_clear_overrun_is_refused_and_the_fix_keeps_the_batch():
