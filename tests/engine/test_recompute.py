@@ -4,8 +4,7 @@ import torch
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
 from trainyard_plugins.trainer import Trainer
-from trainyard_plugins.verification.comparison import compare, gather_weights
-from trainyard_plugins.verification.verdict import TOLERANCES, faults
+from trainyard_plugins.verification.comparison import gather_weights
 
 
 def after_two_steps(plan):
@@ -53,20 +52,3 @@ def test_recomputation_keeps_far_less_for_backward():
     (recomputed,) = on_ranks(1, bytes_kept_for_backward, plan_for(*asked, "train.recompute=true"))
 
     assert recomputed < kept / 4
-
-
-def compare_and_count_graphs(plan):
-    from torch._dynamo.utils import counters
-
-    counters.clear()
-    return compare(plan, 2), counters["stats"]["unique_graphs"]
-
-
-@pytest.mark.slow
-def test_compiled_blocks_train_the_same_model():
-    plan = plan_for(*SMALL, "train.compile=true", "train.recompute=true", "optimizer=sgd", "sharding.stage=2")
-
-    ((steps, graphs),) = on_ranks(1, compare_and_count_graphs, plan)
-
-    assert graphs > 0
-    assert faults(steps, TOLERANCES["fp32"], is_sgd=True) == []

@@ -42,7 +42,9 @@ class DeepSpeedEngine:
         patches.start_deepspeed(mesh)
         allocate(blueprint, weights, plan, mesh)
         self.objective = Objective(blueprint, plan, mesh)
-        with patches.building_our_engine():
+        # A hook of stage 3 inside a block would cut its compiled graph at every layer.
+        gathered_whole = blueprint.blocks if plan.config.train.compile else ()
+        with patches.building_our_engine(gathered_whole):
             self.deepspeed = self._initialize()
         patches.never_divide_gradients(self.deepspeed)
         stage = plan.config.sharding.stage
@@ -55,7 +57,9 @@ class DeepSpeedEngine:
         self.guard = None
         order_matters = stage > 1 or (stage == 1 and plan.wait_for_reduction)
         if order_matters and mesh.data.size > 1 and not blueprint.same_path_on_all_ranks:
-            self.guard = OrderGuard(blueprint.network, mesh.data, watch_forward=stage == 3)
+            self.guard = OrderGuard(blueprint.network, mesh.data)
+            if stage == 3:
+                self.guard.watch_gathering(gathered_whole)
             patches.before_last_reduction(self.deepspeed, self.guard.end_pass)
 
     def _initialize(self) -> Any:

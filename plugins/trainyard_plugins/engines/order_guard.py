@@ -6,6 +6,7 @@ goes on only if all the others leave it in the same way.
 """
 
 import itertools
+from collections.abc import Sequence
 from datetime import timedelta
 
 from torch import nn
@@ -18,7 +19,7 @@ _guards = itertools.count()
 
 
 class OrderGuard:
-    def __init__(self, network: nn.Module, data: Axis, watch_forward: bool) -> None:
+    def __init__(self, network: nn.Module, data: Axis) -> None:
         assert data.group is not None
         self.store, self.ranks, self.prefix = data.group.get_group_store(), data.size, f"order/{next(_guards)}"
         self.network, self.passes = network, 0
@@ -28,8 +29,11 @@ class OrderGuard:
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(lambda _, name=name: self.meet(f"the gradient of {name}"))
-        for name, module in network.named_modules() if watch_forward else ():
-            if next(module.parameters(recurse=False), None) is not None:
+
+    def watch_gathering(self, gathered_whole: Sequence[nn.Module]) -> None:
+        inside = {part for module in gathered_whole for part in module.modules()}
+        for name, module in self.network.named_modules():
+            if module in gathered_whole or (module not in inside and list(module.parameters(recurse=False))):
                 module.register_forward_pre_hook(lambda *_, name=name: self.meet(f"layer {name}"), prepend=True)
 
     def meet(self, event: str) -> None:

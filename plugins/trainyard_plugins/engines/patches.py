@@ -1,7 +1,7 @@
 """Every change that is made to DeepSpeed as a whole."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,8 +10,9 @@ from deepspeed.moe.layer import MoE
 from deepspeed.runtime import compiler
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
-from deepspeed.utils import groups
+from deepspeed.utils import groups, set_z3_leaf_module, z3_leaf_parameter
 from torch import nn
 
 from trainyard.errors import Refused
@@ -73,12 +74,17 @@ def start_deepspeed(mesh: Mesh) -> None:
 
 
 @contextmanager
-def building_our_engine() -> Iterator[None]:
+def building_our_engine(gathered_whole: Sequence[nn.Module]) -> Iterator[None]:
     """Leaves DeepSpeed's ZeRO wrappers or none, in place of its five, and no broadcast of the weights.
 
     The other three wrappers exist for their steps, which we replace. Each rank reads its own weights,
     and a pipeline reuses the process groups that the mesh has made.
+
+    Stage 3 puts no hook inside the modules in `gathered_whole`. Their gradients are still reduced one by
+    one: DeepSpeed's hook for a whole module comes too early where no input needs a gradient, as under LoRA.
     """
+    for module in gathered_whole:
+        set_z3_leaf_module(module, True)
     replacements: list[tuple[Any, str, Any]] = [
         (
             DeepSpeedEngine,
@@ -86,6 +92,7 @@ def building_our_engine() -> Iterator[None]:
             lambda e, _: ZERO_OPTIMIZATION if e.zero_optimization() else None,
         ),
         (DeepSpeedEngine, "_broadcast_model", lambda engine: None),
+        (stage3, "z3_leaf_parameter", lambda p: z3_leaf_parameter(p) and p.ds_z3_leaf_module not in gathered_whole),
         (deepspeed.comm, "new_group", lambda ranks: group_of(tuple(ranks))),
     ]
     with ExitStack() as undo:

@@ -56,7 +56,8 @@ def _stage_3(work: Workload, share: Share) -> Buffers:
     zero = work.zero
     # Each layer prefetches one more bucket, until the limit on live parameters stops it.
     prefetch, limit = zero["stage3_prefetch_bucket_size"], zero["stage3_max_live_parameters"]
-    gathered = max(limit, share.largest + min(prefetch, limit)) if prefetch else share.largest
+    at_once = max(share.largest, share.block * work.compiled)  # a compiled block is gathered whole
+    gathered = max(limit, at_once + min(prefetch, limit)) if prefetch else at_once
     # Gloo's reduce-scatter works on a copy of its input.
     copies = (not work.on_gpu) + (work.gradient_bytes > work.weight_bytes)
     return Buffers(

@@ -16,7 +16,8 @@ BYTES = {"fp32": FP32, "bf16": 2, "fp16": 2}
 # An estimate is skipped if one of these is invalid, as it would be for another run than the user's.
 _INPUTS = (
     "sharding.stage", "sharding.offload_optimizer", "sharding.offload_param", "precision.dtype", "precision.level",
-    "precision.main_grad", "optimizer.kind", "data.seq_len", "train.recompute", "lora.rank", "lora.targets",
+    "precision.main_grad", "optimizer.kind", "data.seq_len", "train.recompute", "train.compile", "lora.rank",
+    "lora.targets",
 )  # fmt: skip
 
 
@@ -53,6 +54,7 @@ class Workload:
     dropout: bool  # on the residual stream
     attention_dropout: bool
     recompute: bool
+    compiled: bool
     precision: Precision
     sharding: Sharding
     adapters: int  # LoRA parameters. With any, nothing else is trained
@@ -75,6 +77,7 @@ class Workload:
             dropout=_drops(draft, "resid_pdrop", "hidden_dropout"),
             attention_dropout=bool(draft.facts.model) and _drops(draft, "attn_pdrop", "attention_dropout"),
             recompute=config.train.recompute,
+            compiled=config.train.compile,
             precision=config.precision,
             sharding=config.sharding,
             adapters=lora_parameters(draft.shape, config.lora) if config.lora.rank else 0,

@@ -58,13 +58,6 @@ def own_optimizer(draft: Draft) -> Iterator[Problem]:
         yield Problem(f"{name} needs whole parameters, and this layout splits them.", [whole])
 
 
-@rule("compile-is-sound", keys=("train.compile", "sharding.stage"))
-def compile_is_sound(draft: Draft) -> Iterator[Problem]:
-    """torch.compile fixes the shapes of a block's weights, which stage 3 changes around every layer."""
-    if draft.config.train.compile and draft.config.sharding.stage == 3:
-        yield Problem("train.compile cannot run with ZeRO stage 3.", [{"train.compile": False}, {"sharding.stage": 2}])
-
-
 @rule("epochs", keys=("train.epochs",))
 def epochs(draft: Draft) -> Iterator[Problem]:
     """The steps of a run by epochs follow from the number of sequences, which preparing the data gives."""
