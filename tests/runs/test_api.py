@@ -52,6 +52,25 @@ def test_it_works_repeatedly_from_threads_inside_a_users_hydra_main(tmp_path):
     assert (answer["step"], answer["own_hydra"], answer["torch"]) == (3, ["mine", ["small"]], False)
 
 
+@pytest.mark.slow
+def test_a_notebook_shows_the_report_and_a_runs_steps_but_not_those_of_a_sweep(tmp_path):
+    from nbclient import NotebookClient
+    from nbformat.v4 import new_code_cell, new_notebook
+
+    brief = [*SMALL, "train.steps=2"]
+    calls = ["check(['train.step=1'])", f"train({brief})", f"sweep({[*brief, 'optimizer.lr=1e-3']})"]
+    notebook = new_notebook(cells=[new_code_cell(f"import trainyard; trainyard.{call}") for call in calls])
+
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+
+    checked, trained, swept = (
+        "".join(output.get("text") or output.data["text/plain"] for output in cell.outputs) for cell in notebook.cells
+    )
+    assert checked.startswith("error  unknown-key") and checked.endswith("trainyard check train.steps=1")
+    assert "step 2/2" in trained
+    assert "1 finished" in swept and "step 2/2" not in swept
+
+
 @pytest.mark.parametrize("command", [trainyard.train, trainyard.sweep])
 def test_bad_input_raises_and_leaves_no_folder(command, tmp_path):
     with pytest.raises(Refused, match=r"Did you mean train\.steps"):

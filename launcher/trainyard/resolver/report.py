@@ -1,5 +1,6 @@
 """The result of a check, as the Python API returns it."""
 
+import io
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any
@@ -44,6 +45,13 @@ class Report:
             "fix": [] if self.left_to_user else self.fix,
             "plan": derived_values(self.draft) if self.draft else {},
         }
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        """A notebook shows what `trainyard check` prints."""
+        from trainyard.cli.render import print_report
+
+        print_report(self, ["trainyard", "check"], text := io.StringIO())
+        printer.text(text.getvalue().rstrip())
 
 
 def _memory(draft: Draft) -> dict[str, int | None]:

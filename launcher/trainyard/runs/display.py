@@ -18,7 +18,7 @@ class Display:
     def __init__(self, folder: RunFolder, steps: int, stream: TextIO, since: int | None = None) -> None:
         """`since` is the offset of the first event to show. Unset: only those to come."""
         self.folder, self.steps = folder, steps
-        self.console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = _console(stream, soft_wrap=True)
         self.events = Tail(folder.events, size_of(folder.events) if since is None else since)
         self.metrics: Tail | None = None  # followed once the workers have cut it back to their checkpoint
         self.progress = Progress(
@@ -26,7 +26,7 @@ class Display:
             MofNCompleteColumn(),
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
-            console=Console(file=stream, markup=False, highlight=False, emoji=False),
+            console=_console(stream, soft_wrap=False),
             disable=not self.console.is_interactive,
             transient=True,
         )
@@ -74,6 +74,19 @@ class Display:
                 self.printed_at = time.time()
                 norm = "skipped" if record["skipped"] else f"norm before clipping {record['grad_norm']:.3g}"
                 self.say(f"step {step:{len(str(self.steps))}}/{self.steps}  {_summary(record)}  {norm}  {left} left")
+
+
+def _console(stream: TextIO, soft_wrap: bool) -> Console:
+    """The stream alone decides. In a notebook rich would bypass it, or take it for a terminal by FORCE_COLOR."""
+    return Console(
+        file=stream,
+        force_terminal=stream.isatty(),
+        force_jupyter=False,
+        soft_wrap=soft_wrap,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
 
 
 def _summary(record: dict[str, Any]) -> str:
