@@ -1,6 +1,7 @@
 """Every change that is made to DeepSpeed as a whole."""
 
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -61,6 +62,8 @@ def start_deepspeed(mesh: Mesh) -> None:
         # An op for inference that takes over a minute to compile. The attribute `comm.torch` is torch itself.
         vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch runs fp16 on any CPU
+    # DeepSpeed calls two collectives by their old names, which torch would note in the log at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     _import_muon_uncompiled()
     deepspeed.init_distributed("nccl" if mesh.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
     groups.mpu = groups.mesh_device = None
