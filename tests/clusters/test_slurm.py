@@ -107,7 +107,10 @@ def test_a_job_outlives_the_node_that_ran_its_script_and_can_be_cancelled(server
     servers.answer("train", *scene.words, *TWO_NODES)
     scene.wait_until_held()
 
-    servers.crash_and_boot("n1")
+    succeeded(servers.control("crash", "n1"))
+    # As a site's health check would. Left to itself, Slurm takes minutes to miss a young job's script.
+    succeeded(servers.run("scontrol", "update", "nodename=n1", "state=down", "reason=crashed"))
+    succeeded(servers.control("boot", "n1"))
     wait_until(lambda: scene.status()["restarts"] == 1, PATIENCE)
     scene.wait_until_held()
     assert servers.answer("status", scene.run)["state"] == "running"
