@@ -42,7 +42,13 @@ def column(records, name):
     return [record[name] for record in records]
 
 
-@pytest.mark.parametrize("layouts", [LAYOUTS + LAYOUTS[:1], LAYOUTS[::-2]], ids=["forwards", "backwards"])
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        pytest.param(LAYOUTS + LAYOUTS[:1], id="forwards", marks=pytest.mark.slow),
+        pytest.param(LAYOUTS[::-2], id="backwards"),
+    ],
+)
 def test_a_run_that_changes_layout_every_two_steps_is_the_unbroken_run(layouts, tmp_path):
     ((unbroken, final),) = on_ranks(1, go_on, plan_for(*MODEL), 2 * len(layouts))
     ((_, start),) = on_ranks(1, go_on, plan_for(*MODEL), 0)

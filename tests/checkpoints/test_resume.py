@@ -73,6 +73,7 @@ def test_the_run_folder_holds_what_ran(unbroken):
     assert check(config_dir=unbroken).plan.learning == check(RUN).plan.learning
 
 
+@pytest.mark.slow
 def test_killed_during_a_save_and_past_an_epoch_it_has_the_losses_of_an_unbroken_run(unbroken, tmp_path):
     per_epoch = json.loads((unbroken / "plan.json").read_text())["data"]["samples"] / 12
 
@@ -110,6 +111,7 @@ def test_a_damaged_checkpoint_is_noticed_and_the_one_before_it_used(unbroken, co
     assert f"is damaged: {file}" in result.stdout and "Resuming after step 28" in result.stdout
     assert losses(copy) == pytest.approx(losses(unbroken), rel=1e-4)
     assert len(list(copy.glob("checkpoints/damaged-*"))) == 1
+    assert "is deprecated" not in (copy / "logs" / "rank-0.log").read_text()  # at stage 3 it would be, at every step
 
 
 @pytest.mark.slow
@@ -131,6 +133,7 @@ def assert_nothing_is_lost(result, unbroken, copy):
         assert (copy / path.relative_to(unbroken)).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_loses_no_earlier_checkpoint_and_the_run_goes_on_later(unbroken, copy):
     longer = ["train", *RUN, "train.steps=33", "checkpoint.keep=1", f"run.dir={copy}"]
 

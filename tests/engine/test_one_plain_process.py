@@ -57,6 +57,7 @@ def test_other_rules_and_models_agree_too(choice):
     assert faults(steps, TOLERANCES["fp32"], is_sgd="optimizer=lion" not in choice) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degree", ["tp", "pp", "ep"])
 def test_degrees_of_four(degree):
     steps = ten_steps(4, "model=tiny_moe", "model.layers=5", f"parallel.{degree}=4")

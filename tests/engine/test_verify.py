@@ -121,6 +121,7 @@ def test_dividing_before_a_slow_reduction_ends_is_found():
     assert "SGD, not clipped" in failed_passes(on_ranks(2, with_slow_reduction, plan)[0])
 
 
+@pytest.mark.slow
 def test_the_command_shrinks_a_large_run_and_says_so(tmp_path):
     asked = ["model=llama3_8b", "precision=bf16", "sharding.stage=3", "train.recompute=true"]
     asked += ["cluster.gpu=h100_80gb", "cluster.nodes=8", "cluster.procs_per_node=8"]

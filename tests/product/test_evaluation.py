@@ -47,6 +47,7 @@ def test_evaluation_sees_each_held_out_token_once_without_dropout_and_leaves_tra
     assert next_loss == on_ranks(world, second_loss, plan)[0]
 
 
+@pytest.mark.slow
 def test_a_run_by_epochs_keeps_its_best_checkpoint_and_traces_a_step(tmp_path):
     (tmp_path / "train.txt").write_text("abcdefgh" * 96 + "a")
     (tmp_path / "held.txt").write_text("hgfedcba" * 8)  # first helped by the letters, then hurt by their order

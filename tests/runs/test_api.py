@@ -41,6 +41,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_it_works_repeatedly_from_threads_inside_a_users_hydra_main(tmp_path):
     (tmp_path / "program.py").write_text(USERS_PROGRAM)
     (tmp_path / "mine.yaml").write_text(f"small: {json.dumps(SMALL)}")

@@ -113,6 +113,7 @@ def test_a_rank_that_is_killed_ends_all_and_is_named(scene):
     assert not scene.processes()
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slow_to_exit_has_not_failed_and_no_group_times_out_before_the_watchdog(scene):
     scene.ask("linger")
 
