@@ -7,9 +7,11 @@ from trainyard.resolver.plan import Plan
 from trainyard.runs.checkpoints import find_checkpoint
 from trainyard_plugins.checkpoints.reader import Checkpoint, Damaged
 from trainyard_plugins.checkpoints.resume import open_verified
+from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.engines.torch_optimizer import PREFIX
-from trainyard_plugins.mesh import Axis
+from trainyard_plugins.mesh import Axis, Mesh
 from trainyard_plugins.models.blueprint import Blueprint
+from trainyard_plugins.models.own import build_blueprint
 
 
 def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | None, host: Axis) -> list[Checkpoint]:
@@ -27,6 +29,12 @@ def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | 
     for checkpoint in checkpoints:
         _match(checkpoint, blueprint, known, may_add_adapters=has_frozen and checkpoint is not resume)
     return checkpoints
+
+
+def unsplit_model(plan: Plan, resume: Checkpoint | None = None) -> tuple[Blueprint, LayeredWeights]:
+    """All of the model in this one process, and the weights that a run would start from."""
+    blueprint = build_blueprint(plan, Mesh())
+    return blueprint, LayeredWeights(starting_checkpoints(plan, blueprint, resume, Axis()), blueprint.source)
 
 
 def _match(checkpoint: Checkpoint, blueprint: Blueprint, known: set[str], may_add_adapters: bool) -> None:

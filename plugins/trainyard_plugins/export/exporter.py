@@ -12,11 +12,8 @@ from torch import Tensor
 from trainyard.errors import Refused, RunFailed
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, open_whole
-from trainyard_plugins.checkpoints.sources import LayeredWeights
-from trainyard_plugins.checkpoints.start import starting_checkpoints
+from trainyard_plugins.checkpoints.start import unsplit_model
 from trainyard_plugins.export.shards import Converter, write_shards
-from trainyard_plugins.mesh import Axis, Mesh
-from trainyard_plugins.models.own import build_blueprint
 
 
 @dataclass(frozen=True)
@@ -65,8 +62,7 @@ def _filling(out: Path) -> Iterator[Path]:
 
 def _own_tensors(plan: Plan, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """The model is built again for its frozen parameters, which no checkpoint holds."""
-    blueprint = build_blueprint(plan, Mesh())
-    weights = LayeredWeights(starting_checkpoints(plan, blueprint, checkpoint, Axis()), blueprint.source)
+    blueprint, weights = unsplit_model(plan, checkpoint)
     for part in blueprint.placements.values():
         yield part.name, weights.read(part.name, part.box)
     for name in blueprint.buffers:

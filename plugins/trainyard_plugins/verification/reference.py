@@ -10,11 +10,9 @@ from trainyard.registry import load_plugin, takes
 from trainyard.resolver.families import PROVEN_FAMILIES
 from trainyard.resolver.plan import Plan
 from trainyard_plugins.boxes import Box
-from trainyard_plugins.checkpoints.sources import LayeredWeights
-from trainyard_plugins.checkpoints.start import starting_checkpoints
-from trainyard_plugins.mesh import Axis, Mesh
+from trainyard_plugins.checkpoints.start import unsplit_model
 from trainyard_plugins.models.layers import rotary_frequencies
-from trainyard_plugins.models.own import build_blueprint, build_model
+from trainyard_plugins.models.own import build_model
 from trainyard_plugins.models.unpacking import unpack
 from trainyard_plugins.optimizers.rules import Rule
 from trainyard_plugins.tasks import Batch, load_task
@@ -81,8 +79,7 @@ def _plain_model(plan: Plan, start: Mapping[str, Tensor]) -> tuple[dict[str, nn.
     model, weights = plain_model(plan)
     switch_off_dropout(model.train())
     if frozen := weights.keys() - start.keys():
-        blueprint = build_blueprint(plan, Mesh())
-        source = LayeredWeights(starting_checkpoints(plan, blueprint, None, Axis()), blueprint.source)
+        _, source = unsplit_model(plan)
         for name in frozen:
             weights[name].detach().copy_(source.read(name, Box.whole(weights[name].shape)))
 
@@ -102,8 +99,7 @@ def _plain_model(plan: Plan, start: Mapping[str, Tensor]) -> tuple[dict[str, nn.
 
 def _whole_blueprint(plan: Plan) -> tuple[dict[str, nn.Parameter], LossSum]:
     """A plugin that builds its own part builds all of it for one process."""
-    blueprint = build_blueprint(plan, Mesh())
-    source = LayeredWeights(starting_checkpoints(plan, blueprint, None, Axis()), blueprint.source)
+    blueprint, source = unsplit_model(plan)
     for parameter, part in blueprint.placements.items():
         values = source.read(part.name, part.box).to(torch.float32, copy=True)
         torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
