@@ -110,4 +110,4 @@ class PartitionedAdapter(Adapter):
             self.zero.bit16_groups_flat, self.slabs, self.zero.real_dp_process_group, strict=True
         ):
             if group.size() > 1:
-                dist.all_gather_into_tensor(flat, slab.weights, group)
+                dist.all_gather_single(flat, slab.weights, group)
