@@ -38,7 +38,8 @@ def micro_batches(samples: Samples, seed: int, sizes: BatchSizes, steps_done: in
     first = steps_done * sizes.global_size + data_rank * sizes.accumulation * sizes.micro_size
     starts = range(first, first + sizes.accumulation * sizes.micro_size, sizes.micro_size)
     indices = (sample_indices(seed, len(samples), range(at, at + sizes.micro_size)) for at in starts)
-    return [samples.batch(part, derive_seed(seed, steps_done)) for part in indices]
+    step_seed = derive_seed(seed, steps_done)
+    return [samples.batch(part, step_seed) for part in indices]
 
 
 def evaluation_rounds(size: int, micro_size: int, ranks: int, rank: int) -> Iterator[tuple[list[range], bool]]:
