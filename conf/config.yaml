@@ -1,9 +1,9 @@
-# Keys that no file sets take their defaults from the schema: `trainyard explain KEY`.
+# Keys that no file sets are chosen, or take their defaults from the schema: `trainyard explain KEY`.
 defaults:
   - model: tiny
   - data: sample
   - task: causal_lm
-  - precision: fp32
+  - precision: null
   - clipping: global_norm
   - optimizer: adamw
   - schedule: cosine

@@ -33,12 +33,14 @@ def _key_row(name: str) -> list[str]:
     needs = f" Needs {entry['needs']}." if entry["needs"] else ""
     choices = f" Choices: {_code(entry['choices'])}." if entry["choices"] else ""
     meaning = _prose(entry["description"] + needs) + choices
-    return [_code([name]), _code([format_value(entry["default"])]), entry["takes"], entry["role"], meaning]
+    default = "chosen" if entry["chosen"] else _code([format_value(entry["default"])])
+    return [_code([name]), default, entry["takes"], entry["role"], meaning]
 
 
 def keys_page() -> Iterator[str]:
     yield from ("# Keys", NOTICE, "")
     yield "A *learning* key changes the result, a *layout* key how it is computed, an *operational* key neither."
+    yield "A *chosen* key gets its value [from the job](defaults.md), unless you set it."
     yield from ("A group's option may replace a default. `trainyard explain KEY` prints one entry.", "")
     tree = ConfigTree([], "config")
     for section in dict.fromkeys(name.partition(".")[0] for name in KEYS):

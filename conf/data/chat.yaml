@@ -1,3 +1,2 @@
-# Set data.path. Conversations are cut at seq_len, and few fit the default.
+# Set data.path.
 kind: chat
-seq_len: 512

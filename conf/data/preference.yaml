@@ -1,3 +1,2 @@
 # Set data.path. A sequence holds both sides of a pair, each with the prompt.
 kind: preference
-seq_len: 1024

@@ -1,4 +1,3 @@
 kind: muon
 lr: 1e-3
 weight_decay: 0.1
-momentum: 0.95

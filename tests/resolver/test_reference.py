@@ -14,7 +14,7 @@ from trainyard.cli.completion import candidates
 from trainyard.config.schema import KEYS
 from trainyard.config.settings import nest
 from trainyard.resolver.deepspeed import known, policy
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.built_in import RULES
 
 
 def test_the_reference_pages_are_current():

@@ -11,7 +11,7 @@ from trainyard.config.schema import KEYS
 from trainyard.config.tree import ConfigTree
 from trainyard.errors import Refused
 from trainyard.resolver.catalogue import CHOICES
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.built_in import RULES
 
 SCRIPTS = {
     "bash": r"""_trainyard() {

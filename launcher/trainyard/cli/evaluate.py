@@ -15,6 +15,7 @@ from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
 from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
+from trainyard.plan.migration import FIXED_DEFAULTS
 from trainyard.resolver.render import finding_lines, uses_colour
 from trainyard.runs.checkpoints import MANIFEST, REFERENCE
 from trainyard.runs.folder import RunFolder
@@ -22,6 +23,8 @@ from trainyard.storage import write_json
 
 JOB = "trainyard_plugins.training.held_out:job"
 _NO_TRAINING: dict[str, Any] = {"run.dir": None, "train.patience": None, "train.profile_step": None}
+_NO_TRAINING |= {"train.compile": False}
+_HELD_OUT_KEYS = ("data.eval_path", "data.eval_split")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -46,8 +49,8 @@ def run(arguments: Namespace) -> int:
         print(f"Paths start in {plan.working_dir}, as they did for the run.", file=sys.stderr)
         arguments.config_dir = [str(Path(folder).absolute()) for folder in arguments.config_dir]
         with chdir(plan.working_dir):
-            return _evaluate(arguments, _of_run(plan), checkpoint)
-    return _evaluate(arguments, _of_run(plan), checkpoint)
+            return _evaluate(arguments, _of_run(plan, arguments), checkpoint)
+    return _evaluate(arguments, _of_run(plan, arguments), checkpoint)
 
 
 def _of_model(arguments: Namespace) -> dict[str, Any]:
@@ -60,9 +63,14 @@ def _of_model(arguments: Namespace) -> dict[str, Any]:
     return changes
 
 
-def _of_run(plan: Plan) -> dict[str, Any]:
+def _of_run(plan: Plan, arguments: Namespace) -> dict[str, Any]:
     """A run from a cluster is evaluated on this machine's devices, with each holding whole layers."""
     changes: dict[str, Any] = {"train.epochs": None, "train.steps": plan.steps}
+    # An older run's config.yaml lacks these.
+    changes |= {name: plan.config[name] for name in FIXED_DEFAULTS if plan.config.has_effect(name)}
+    names_other_data = any(override_name(text) in _HELD_OUT_KEYS for text in arguments.overrides)
+    if names_other_data and "data.seq_len" in plan.chosen and plan.config.data.has_messages:
+        changes["data.seq_len"] = None  # its records may be longer
     if plan.config.cluster.kind != "local":
         layout = [name for name in KEYS if name.startswith(("cluster.", "parallel.")) and plan.config.has_effect(name)]
         changes |= {f"~{name}": None for name in layout}

@@ -71,7 +71,9 @@ def _key(entry: dict[str, Any]) -> Iterator[str]:
     rows = {
         "takes": entry["takes"],
         "choices": ", ".join(entry["choices"]),
-        "default": format_value(entry["default"]),
+        "default": "chosen for the job; `trainyard check` shows how"
+        if entry["chosen"]
+        else format_value(entry["default"]),
         "role": _ROLES[entry["role"]],
         "needs": entry["needs"],
         "rules": ", ".join(entry["rules"]),

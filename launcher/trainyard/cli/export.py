@@ -7,6 +7,7 @@ from trainyard.cli.options import add_json_option, print_json, run_folder
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.runs.checkpoints import BEST, MANIFEST, find_checkpoint
+from trainyard.runs.completion import is_out_of_patience
 from trainyard.runs.folder import RunFolder
 from trainyard.versions import install_command, installed
 
@@ -14,9 +15,13 @@ from trainyard.versions import install_command, installed
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=run_folder, metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")
+    which.add_argument("--last", action="store_true", help="the newest one, also of a run that train.patience ended")
     parser.add_argument("--adapter", action="store_true", help="LoRA adapters alone, not merged into the model")
-    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32, as trained")
+    parser.add_argument(
+        "--dtype", choices=["fp32", "bf16", "fp16"], help="default: that of the pretrained weights, else fp32"
+    )
     parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the size of each file; default: 5")
     add_json_option(parser)
 
@@ -27,6 +32,10 @@ def run(arguments: Namespace) -> int:
     try:
         out = Path(arguments.out).expanduser().absolute()
         plan, checkpoint = find_run(arguments.run, arguments.best)
+        named = RunFolder(arguments.run)
+        stopped_early = not arguments.last and is_out_of_patience(named, plan) and (named.checkpoints / BEST).is_dir()
+        if stopped_early:
+            plan, checkpoint = find_run(arguments.run, best=True)
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Refused(f"{out} exists, and export overwrites nothing. Name a new or empty folder.")
     except (OSError, RuntimeError) as error:
@@ -41,7 +50,9 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json({"ok": True, "dir": str(out), **asdict(done)})
     else:
-        print(f"Wrote step {done.step} to {arguments.out}: {done.parameters:,} parameters in {arguments.dtype}.")
+        print(f"Wrote step {done.step} to {arguments.out}: {done.parameters:,} parameters in {done.dtype}.")
+        if stopped_early:
+            print("That step has the lowest held-out loss, and train.patience ended the run. --last takes the newest.")
         print(f"Load it with: {done.load_with}")
     return 0
 

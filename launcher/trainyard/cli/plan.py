@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from trainyard.cli import check
 from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
-from trainyard.cli.plan_table import layout_json, table
+from trainyard.cli.plan_table import Listed, layout_json, table
 from trainyard.config.overrides import format_changes, merge_overrides
 from trainyard.config.settings import COMMAND_LINE
 from trainyard.errors import Refused
@@ -18,11 +18,13 @@ from trainyard.resolver.estimates.room import device_room
 from trainyard.resolver.estimates.step_time import limit_of
 from trainyard.resolver.fewest_gpus import MOST_NODES, fewest_gpus
 from trainyard.resolver.findings import Finding
-from trainyard.resolver.layouts import OFFLOAD_KEYS, SEARCHED_KEYS, Layout, find_layouts
+from trainyard.resolver.layouts import OFFLOAD_KEYS, SEARCHED_KEYS, Layout, Values, find_layouts
 from trainyard.resolver.render import documents_assumed
 from trainyard.resolver.resolve import Resolution
 
 LISTED, MEASURED, STEPS = 10, 4, 9
+# What is learned, as far as it is chosen with an eye on the layout.
+_HELD = ("batch.global_size", "data.seq_len", "precision.dtype", "precision.main_grad")
 
 
 class _Failed(Exception):
@@ -88,7 +90,11 @@ def _resolve(checker: Checker, overrides: list[str]) -> Resolution:
 
 
 def _pinned(draft: Draft) -> list[str]:
-    return [name for name in (*SEARCHED_KEYS, *OFFLOAD_KEYS) if draft.validated.settings.origin(name) is COMMAND_LINE]
+    return [
+        name
+        for name in (*SEARCHED_KEYS, *OFFLOAD_KEYS)
+        if name in draft.validated.given and draft.validated.settings.origin(name) is COMMAND_LINE
+    ]
 
 
 def _on_fewest_gpus(checker: Checker, overrides: list[str]) -> list[str]:
@@ -104,7 +110,7 @@ def _on_fewest_gpus(checker: Checker, overrides: list[str]) -> list[str]:
     return merge_overrides(overrides, format_changes(size))
 
 
-def _best_layouts(checker: Checker, overrides: list[str], arguments: Namespace) -> tuple[Draft, list[Layout]]:
+def _best_layouts(checker: Checker, overrides: list[str], arguments: Namespace) -> tuple[Draft, list[Listed]]:
     resolution = _resolve(checker, overrides)
     draft = resolution.draft
     found = find_layouts(draft, _pinned(draft))
@@ -114,15 +120,39 @@ def _best_layouts(checker: Checker, overrides: list[str], arguments: Namespace) 
             raise _Failed(overrides)
         raise Refused(_why_none(draft))
     # What is wrong with the fastest is not its layout, so it is wrong with all.
-    applied = _applied(overrides, fastest)
-    on_fastest = checker.resolve(applied)
+    first, on_fastest = _reached(checker, overrides, draft, fastest)
     if on_fastest.errors if arguments.measure else _errors(on_fastest):
-        raise _Failed(applied)
-    if _has_read_data(checker, applied, draft, arguments):  # the lengths of its documents may change the order
+        is_wrong_as_typed = any(map(_is_beyond_layout, _errors(resolution)))
+        raise _Failed(overrides if is_wrong_as_typed else merge_overrides(overrides, first.overrides))
+    # The lengths of its documents may change the order, and its size the batch.
+    has_layout = not resolution.errors
+    if _has_read_data(
+        checker, overrides if has_layout else merge_overrides(overrides, first.overrides), draft, arguments
+    ):
         return _best_layouts(checker, overrides, arguments)
     others = islice(_best_of_each(chain([fastest], found)), 1, None)
-    passing = (layout for layout in others if not _errors(checker.resolve(_applied(overrides, layout))))
-    return draft, [fastest, *islice(passing, (arguments.top or (MEASURED if arguments.measure else LISTED)) - 1)]
+    reached = (_reached(checker, overrides, draft, layout) for layout in others)
+    passing = (listed for listed, resolved in reached if not _errors(resolved))
+    return draft, [first, *islice(passing, (arguments.top or (MEASURED if arguments.measure else LISTED)) - 1)]
+
+
+def _reached(checker: Checker, overrides: list[str], draft: Draft, layout: Layout) -> tuple[Listed, Resolution]:
+    """Names the keys in which the layout differs, and then each that would be chosen otherwise beside them."""
+    wanted = {name: draft.config[name] for name in _HELD if draft.was_chosen(name)} | layout.values
+    changes: Values = {}
+    unreached = layout.changes_from(draft)
+    while True:
+        changes |= unreached
+        if changes.get("sharding.group_size", 0) is None and layout.work.sharding.stage == 3:
+            changes["sharding.group_size"] = layout.work.degrees.reducing  # null would leave it to be chosen
+        words = format_changes(
+            {name: value for name, value in changes.items() if value is not None or draft.was_set(name)}
+        )
+        resolution = checker.resolve(merge_overrides(overrides, words))
+        config = resolution.draft.config
+        unreached = {name: value for name, value in wanted.items() if config[name] != value and name not in changes}
+        if not unreached:
+            return Listed(layout, words), resolution
 
 
 def _has_read_data(checker: Checker, overrides: list[str], draft: Draft, arguments: Namespace) -> bool:
@@ -148,10 +178,6 @@ def _errors(resolution: Resolution) -> list[Finding]:
 
 def _is_beyond_layout(error: Finding) -> bool:
     return error.rule != "disk-space" and {*SEARCHED_KEYS, *OFFLOAD_KEYS}.isdisjoint(error.keys)
-
-
-def _applied(overrides: list[str], layout: Layout) -> list[str]:
-    return merge_overrides(overrides, format_changes(layout.changes))
 
 
 def _best_of_each(layouts: Iterable[Layout]) -> Iterator[Layout]:
@@ -180,7 +206,7 @@ def _why_none(draft: Draft) -> str:
     )
 
 
-def _show(listed: list[Layout], draft: Draft, overrides: list[str], arguments: Namespace) -> None:
+def _show(listed: list[Listed], draft: Draft, overrides: list[str], arguments: Namespace) -> None:
     hardware = assumed_hardware(draft)
     if arguments.json:
         cluster = {"nodes": draft.config.cluster.nodes, "procs_per_node": draft.procs_per_node}
@@ -194,12 +220,14 @@ def _show(listed: list[Layout], draft: Draft, overrides: list[str], arguments: N
     fewest = ", the fewest that will do" if arguments.fewest_gpus else ""
     print(f"Layouts that fit {draft.world_size} x {hardware.gpu.name}{fewest}, ", end="")
     print(f"with a global batch of {draft.global_size}:\n")
-    print("\n".join(table(listed, [{"limited by": limit_of(layout.time._asdict())} for layout in listed])))
+    print("\n".join(table(listed, [{"limited by": limit_of(each.layout.time._asdict())} for each in listed])))
     found = draft.facts.data
     if draft.config.data.kind == "sample" and (found.most_tokens or 0) <= draft.config.data.seq_len:
         print("\nThe sample text does not fill one sequence, so add your own data to the command below.")
     if found.cache_folder and not found.prepared and draft.config.data.kind != "sample":
         print("\nYour data is unread. After `trainyard data`, the times follow the lengths of its documents.")
     basis = f"{hardware.calibration.runs} measured run(s)" if hardware.calibration else "a cost model"
-    command = shlex.join(["trainyard", "check", *command_words(arguments)[2:], *_applied(overrides, listed[0])])
+    command = shlex.join(
+        ["trainyard", "check", *command_words(arguments)[2:], *merge_overrides(overrides, listed[0].overrides)]
+    )
     print(f"\nTimes are estimates from {basis}, for {documents_assumed(draft)}. The fastest:\n\n  {command}")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainyard.cli.options import command_words, make_checker, print_json
-from trainyard.cli.plan_table import layout_json, table
-from trainyard.config.overrides import format_changes, merge_overrides
+from trainyard.cli.plan_table import Listed, layout_json, table
+from trainyard.config.overrides import merge_overrides
 from trainyard.errors import Refused, RunFailed
 from trainyard.launch.measuring import Measurement, measure, remove_trial, trial_folder
 from trainyard.resolver.draft import Draft
@@ -17,7 +17,6 @@ from trainyard.resolver.estimates.fitting import Measured, fit
 from trainyard.resolver.estimates.hardware import Hardware, assumed_hardware
 from trainyard.resolver.estimates.step_time import efforts, slowest_stage
 from trainyard.resolver.facts.timing import Calibration, calibration_file, store_calibration
-from trainyard.resolver.layouts import Layout
 from trainyard.units import format_amount, format_bytes
 
 # How far one constant, and the speed of the whole machine, may well be off, as logarithms.
@@ -25,12 +24,12 @@ SPREAD, SHARED_SPREAD = 0.3, 1.0
 
 
 class Trial(NamedTuple):
-    layout: Layout
+    listed: Listed
     overrides: list[str]
     found: Measurement
 
 
-def measure_layouts(layouts: Sequence[Layout], draft: Draft, overrides: list[str], arguments: Namespace) -> int:
+def measure_layouts(layouts: Sequence[Listed], draft: Draft, overrides: list[str], arguments: Namespace) -> int:
     hardware = assumed_hardware(draft)
     trials = _run_trials(layouts, draft, overrides, arguments)
     timed = [trial for trial in trials if trial.found.seconds]
@@ -40,24 +39,24 @@ def measure_layouts(layouts: Sequence[Layout], draft: Draft, overrides: list[str
     kept_in, remark = _keep(timed, hardware, draft)
     if arguments.json:
         print(remark, file=sys.stderr)
-        listed = [layout_json(trial.layout) | _measured_json(trial.found) for trial in trials]
+        listed = [layout_json(trial.listed) | _measured_json(trial.found) for trial in trials]
         print_json(
             {"ok": True, "times_are_estimates_for": hardware.gpu.name, "calibration": kept_in, "layouts": listed}
         )
         return 0
     print(f"Layouts on {draft.world_size} x {hardware.gpu.name}, by their measured time:\n")
-    print("\n".join(table([trial.layout for trial in trials], [_cells(trial.found, draft) for trial in trials])))
+    print("\n".join(table([trial.listed for trial in trials], [_cells(trial.found, draft) for trial in trials])))
     for trial in trials[len(timed) :]:
-        print(f"\n{shlex.join(format_changes(trial.layout.changes)) or 'The layout as it is'}: {trial.found.error}")
+        print(f"\n{shlex.join(trial.listed.overrides) or 'The layout as it is'}: {trial.found.error}")
     command = shlex.join(["trainyard", "train", *command_words(arguments)[2:], *trials[0].overrides])
     print(f"\n{remark} The fastest:\n\n  {command}")
     return 0
 
 
-def _run_trials(layouts: Sequence[Layout], draft: Draft, overrides: list[str], arguments: Namespace) -> list[Trial]:
+def _run_trials(layouts: Sequence[Listed], draft: Draft, overrides: list[str], arguments: Namespace) -> list[Trial]:
     trials, finished, steps = [], [], arguments.steps
-    for number, layout in enumerate(layouts, 1):
-        changes = format_changes(layout.changes)
+    for number, listed in enumerate(layouts, 1):
+        changes = listed.overrides
         applied = merge_overrides(overrides, changes)
         folder = trial_folder(draft, applied, steps)
         what = shlex.join(changes) or "the layout as it is"
@@ -65,7 +64,7 @@ def _run_trials(layouts: Sequence[Layout], draft: Draft, overrides: list[str], a
         found = measure(make_checker(arguments, launching=True), applied, folder, steps, sys.stderr)
         if found.state not in ("finished", "failed", "prepared"):
             raise RunFailed(f"The trial in {folder.path} is {found.state}. The same command goes on from there.")
-        trials.append(Trial(layout, applied, found))
+        trials.append(Trial(listed, applied, found))
         if found.state == "finished":
             finished.append(folder)
     if any(trial.found.state == "prepared" for trial in trials):
@@ -79,7 +78,7 @@ def _keep(timed: Sequence[Trial], hardware: Hardware, draft: Draft) -> tuple[str
     """Stores the constants that fit these runs. Returns their file, if there is one, and a sentence that says so."""
     if draft.device == "cuda" and not (hardware.has_figures or draft.runs_here):
         return None, "Nothing was kept for later checks: set cluster.gpu to say which GPU this is."
-    runs = [Measured(efforts(trial.layout.work, hardware.gpu), trial.found.seconds or 0) for trial in timed]
+    runs = [Measured(efforts(trial.listed.layout.work, hardware.gpu), trial.found.seconds or 0) for trial in timed]
     constants = fit(runs, hardware.constants, SPREAD, SHARED_SPREAD)
     error = max(abs(slowest_stage(run.stages, constants).total / run.seconds - 1) for run in runs)
     earlier = hardware.calibration.runs if hardware.calibration else 0

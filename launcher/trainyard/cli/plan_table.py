@@ -3,25 +3,30 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainyard.config.overrides import format_changes
 from trainyard.resolver.estimates.step_time import limit_of
 from trainyard.resolver.estimates.traffic import bubble
 from trainyard.resolver.layouts import Layout
 from trainyard.units import format_amount, format_bytes
 
 
-def layout_json(layout: Layout) -> dict[str, Any]:
-    work = layout.work
+class Listed(NamedTuple):
+    layout: Layout
+    overrides: list[str]  # that lead to it from the user's command
+
+
+def layout_json(listed: Listed) -> dict[str, Any]:
+    layout, work = listed.layout, listed.layout.work
     return {
-        "overrides": format_changes(layout.changes),
+        "overrides": listed.overrides,
         "parallel": asdict(work.degrees),
         "stage": work.sharding.stage,
         "overlap": work.zero["overlap_comm"],
         "sequence": work.stream_parts > 1,
         "batch": asdict(work.batch),
         "recompute": work.recompute,
+        "compile": work.config.train.compile,
         "memory": layout.memory.to_json(),
         "pipeline_bubble": bubble(work),
         "estimated_step_seconds": layout.seconds,
@@ -41,11 +46,11 @@ def layout_cells(layout: Layout) -> dict[str, str]:
     }
 
 
-def table(layouts: Sequence[Layout], more: Sequence[dict[str, str]]) -> Iterator[str]:
+def table(layouts: Sequence[Listed], more: Sequence[dict[str, str]]) -> Iterator[str]:
     """`more` has further cells for each layout, by their headings."""
-    cells = [layout_cells(layout) | own for layout, own in zip(layouts, more, strict=True)]
+    cells = [layout_cells(each.layout) | own for each, own in zip(layouts, more, strict=True)]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
-    ends = ["overrides", *(shlex.join(format_changes(layout.changes)) or "(as it is)" for layout in layouts)]
+    ends = ["overrides", *(shlex.join(each.overrides) or "(as it is)" for each in layouts)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row, overrides in zip(rows, ends, strict=True):
         yield "  ".join([*map(str.rjust, row, widths), overrides])

@@ -49,7 +49,9 @@ def _section(section: str) -> dict[str, Any]:
 
 
 def _key(key: Key) -> dict[str, Any]:
-    schema = {"description": key.info.doc, "default": key.default, "anyOf": [*_forms(key.type, key), _DECIDED_LATER]}
+    forms = _forms(key.type | None if key.info.is_chosen else key.type, key)
+    default = None if key.info.is_chosen else key.default
+    schema = {"description": key.info.doc, "default": default, "anyOf": [*forms, _DECIDED_LATER]}
     is_text = str in (key.type, *get_args(key.type)) and get_origin(key.type) not in (dict, tuple)
     return schema | ({"examples": CHOICES[key.name]} if is_text and key.name in CHOICES else {})
 

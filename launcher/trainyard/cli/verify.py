@@ -9,6 +9,7 @@ from trainyard.cli import check
 from trainyard.cli.local_job import run_ranks, strict
 from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
 from trainyard.launch.start import check_and_prepare
+from trainyard.resolver.choices.sequences import awaits_lengths
 from trainyard.resolver.render import print_report
 from trainyard.resolver.shrink import shrink
 from trainyard.runs.folder import RunFolder
@@ -22,9 +23,13 @@ def run(arguments: Namespace) -> int:
     if arguments.cfg:
         return check.run(arguments)
     stream = sys.stderr if arguments.json else sys.stdout
-    report = make_checker(arguments).check([*arguments.overrides, "run.dir=null"])
+    # The data is read first, as the sequences and the batch are chosen by it.
+    checker, asked = make_checker(arguments), [*arguments.overrides, "run.dir=null"]
+    report = checker.check(asked)
+    if report.ok and report.draft and awaits_lengths(report.draft):
+        report = check_and_prepare(checker, asked)
     if not report.ok or report.draft is None:
-        check.show(make_checker(arguments).check(arguments.overrides), arguments)
+        check.show(checker.check(arguments.overrides), arguments)
         return 2
     with TemporaryDirectory(prefix="trainyard-verify-") as scratch:
         overrides, remarks = shrink(report.draft, Path(scratch))

@@ -52,6 +52,7 @@ class Interpolator:
         """Without `as_typed`, a resolver's default that looks like a number is read as one, as Hydra does."""
         self.values, self.literal, self.now, self.as_typed = values, literal, now, as_typed
         self.from_environment: dict[str, set[str]] = {}  # key -> the variables that it reads
+        self.unset: set[str] = set()  # the keys that were read, and have no value but the schema's
         self._done: dict[str, Any] = {}
         self._open: list[str] = []
 
@@ -74,6 +75,7 @@ class Interpolator:
         if name in self.values:
             return self.values[name]
         if name in KEYS:
+            self.unset.add(name)
             return KEYS[name].default
         raise KeyError(name)
 

@@ -33,6 +33,7 @@ class KeyInfo:
     doc: str
     role: Role
     needs: Needs | None = None
+    is_chosen: bool = False  # by Trainyard, unless the user sets it
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -40,7 +41,12 @@ class KeyInfo:
 
 
 def key(default: Any, doc: str, role: Role, needs: Needs | None = None, **bounds: float) -> Any:
-    metadata = {"key": KeyInfo(doc, role, needs, **bounds)}
+    metadata = {"key": KeyInfo(doc, role, needs, False, **bounds)}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def chosen(plain: Any, doc: str, role: Role, needs: Needs | None = None, **bounds: float) -> Any:
+    """Defines a key that Trainyard chooses. It holds `plain` until then, and wherever nothing speaks for another."""
+    return field(default=plain, metadata={"key": KeyInfo(doc, role, needs, True, **bounds)})

@@ -1,7 +1,7 @@
 """Defines the whole config, and a flat index of its keys."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from operator import attrgetter
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
@@ -20,7 +20,7 @@ from trainyard.config.sections.training import CheckpointConfig, Run, TaskConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Holds what the user asked for. `None` means "derive"; the Plan holds the result."""
+    """Holds what the user set and what Trainyard chose. `None` means "derive"; the Plan holds the result."""
 
     model: Model = field(default_factory=Model)
     lora: Lora = field(default_factory=Lora)
@@ -84,6 +84,8 @@ def _index(section: Any, prefix: str) -> Iterator[Key]:
 
 
 KEYS: dict[str, Key] = {entry.name: entry for entry in _index(Config, "")}
+CHOSEN_KEYS = tuple(name for name, entry in KEYS.items() if entry.info.is_chosen)
+CHOSEN_LAYOUT_KEYS = tuple(name for name in CHOSEN_KEYS if KEYS[name].info.role is LAYOUT)
 TEXT_KEYS = frozenset(name for name, entry in KEYS.items() if _is_text(entry.type))
 
 
@@ -102,3 +104,17 @@ def build_config(values: Mapping[str, Any]) -> Config:
         parent, _, leaf = name.rpartition(".")
         arguments[parent][leaf] = SECTIONS[name](**arguments[name])
     return Config(**arguments[""])
+
+
+def changed_config(config: Config, values: Mapping[str, Any]) -> Config:
+    """Returns a copy with these valid values, of keys that lie directly in a section."""
+    by_section: dict[str, dict[str, Any]] = {}
+    for name, value in values.items():
+        section, _, leaf = name.partition(".")
+        if isinstance(value, list):
+            value = tuple(value)
+        if config[name] != value:
+            by_section.setdefault(section, {})[leaf] = value
+    if not by_section:
+        return config
+    return replace(config, **{section: replace(config[section], **leaves) for section, leaves in by_section.items()})

@@ -6,7 +6,7 @@ from typing import Any
 from trainyard.config.hydra_settings import is_hydras, objection_to
 from trainyard.config.interpolation import Interpolator, Unresolved, has_reference
 from trainyard.config.overrides import format_value
-from trainyard.config.schema import KEYS, SECTIONS, Config, build_config, holds_text
+from trainyard.config.schema import CHOSEN_KEYS, KEYS, SECTIONS, Config, build_config, holds_text
 from trainyard.config.settings import Settings, nest
 from trainyard.config.unknown_keys import unknown_key
 from trainyard.config.values import BadValue, convert
@@ -26,6 +26,12 @@ class Validated:
     variables: dict[str, set[str]] = field(default_factory=dict)  # the environment variables that each one reads
     hydra_settings: list[str] = field(default_factory=list)  # those that are harmless
     former_folders: dict[str, str] = field(default_factory=dict)  # keys that lead to one, with the name as typed
+    given: set[str] = field(default_factory=set)  # the keys that the user set, whether valid or not
+    referred_to: set[str] = field(default_factory=set)  # unset keys that an interpolation reads
+    chosen: dict[str, str] = field(default_factory=dict)  # the keys that Trainyard chose, each with its reason
+
+    def origin(self, name: str) -> str:
+        return "chosen" if name in self.chosen else str(self.settings.origin(name))
 
     def shown(self, name: str) -> Any:
         """Returns the value to put in a message or a file, which is never one from the environment."""
@@ -39,7 +45,7 @@ class Validated:
 def validate(settings: Settings, as_typed: bool = True) -> Validated:
     """Without `as_typed`, text that looks like a number is read as one, as Hydra does."""
     result = Validated(settings)
-    given = dict(settings.values)
+    given = {name: value for name, value in settings.values.items() if value is not None or name not in CHOSEN_KEYS}
     if as_typed:
         given |= {name: settings.as_typed(name) for name in given if holds_text(name)}
     raw = _by_key(given, result)
@@ -51,6 +57,8 @@ def validate(settings: Settings, as_typed: bool = True) -> Validated:
             resolved = interpolator.resolve(name) if has_reference(value) else value
             if resolved == "???":
                 raise Unresolved("it is marked ???, so it needs a value from you")
+            if resolved is None and key.info.is_chosen:
+                continue
             values[name] = convert(resolved, key.type, key.info)
         except Unresolved as error:
             result.invalid.add(name)
@@ -61,6 +69,10 @@ def validate(settings: Settings, as_typed: bool = True) -> Validated:
         if name in interpolator.from_environment:
             result.references[name] = value
             result.variables[name] = interpolator.from_environment[name]
+    # A model's or an optimizer's preset only suggests a value. That of a precision is what the user asked for.
+    result.given = {name for name in values if settings.origin(name).by_user or name == "precision.dtype"}
+    result.given |= result.invalid
+    result.referred_to = interpolator.unset
     result.config = build_config(values)
     return result
 

@@ -61,10 +61,8 @@ def _optimizer(file: Translation) -> None:
     file.dismiss(_OPTIMIZER + "adam_w_mode", Outcome.UNNEEDED, "adamw does the same")
     if kind == "sgd":
         file.carry(_OPTIMIZER + "momentum", "optimizer.momentum")
-    elif kind == "lion" and file.is_absent(_OPTIMIZER + "betas"):
-        file.write(_OPTIMIZER + "betas", "optimizer.betas", (0.9, 0.999))
     else:
-        file.carry(_OPTIMIZER + "betas", "optimizer.betas")
+        file.carry(_OPTIMIZER + "betas", "optimizer.betas", (0.9, 0.999))
     if kind in ("adamw", "muon"):
         file.carry(_OPTIMIZER + "eps", "optimizer.eps")
         if file.source.get(_OPTIMIZER + "bias_correction") is True:

@@ -23,6 +23,9 @@ def translate(file: Translation) -> None:
         if switches[block] is False:
             file.dismiss(block, Outcome.UNNEEDED, f"{block} is off")
     dtype = _choose(file, enabled[0]) if enabled else "fp32"
+    if not enabled and not any(is_auto(file.source.get(f"{block}.enabled")) for block in blocks):
+        file.groups["precision"] = "fp32"
+        file.remark("precision", Outcome.ASSUMED, "precision=fp32, as the file turns no half precision on")
     if enabled[:1] == ["fp16"]:
         _loss_scale(file)
     elif is_auto(file.source.get("fp16.enabled")) and not enabled:
@@ -74,6 +77,8 @@ def _gradients(file: Translation, half_weights: bool) -> None:
     names = ("data_types.grad_accum_dtype", "communication_data_type")
     formats = {name: _format(file, name, "precision.main_grad") for name in names}
     main_grad = "fp32" in formats.values()
+    if half_weights and not main_grad:  # as in DeepSpeed
+        file.values["precision.main_grad"] = False
     ours = "fp32" if main_grad or not half_weights else file.groups["precision"]
     for name, dtype in formats.items():
         if dtype == "fp32" and half_weights:

@@ -101,13 +101,13 @@ class Translation:
             self.remark(name, Outcome.MAPPED, setting)
 
     def carry(self, name: str, ours: str, default: Any = None) -> Any:
-        """Maps a key as it is. `default` is DeepSpeed's, and is written if ours differs."""
+        """Maps a key as it is. `default` is DeepSpeed's, and is written unless ours is sure to be the same."""
         if not self.is_absent(name):
             value = self.read(name, KEYS[ours].type, ours, KEYS[ours].info)
             if value is not None:
                 self.write(name, ours, value)
             return value
-        if default is not None and default != KEYS[ours].default:
+        if default is not None and (KEYS[ours].info.is_chosen or default != KEYS[ours].default):
             self.write(name, ours, default)
         return default
 

@@ -3,14 +3,13 @@
 The queue owns the restarts. The job never starts its agents twice: it requeues itself.
 """
 
-from contextlib import suppress
 from typing import TextIO
 
 from trainyard.clusters.scheduler import Allocation
 from trainyard.errors import Refused, TrainyardError
-from trainyard.launch.supervisor import attempt, restart_notice
+from trainyard.launch.falling_back import fall_back
+from trainyard.launch.supervisor import announce, attempt, restart_notice
 from trainyard.plan import Plan
-from trainyard.runs import journal
 from trainyard.runs.folder import RunFolder, State
 from trainyard.runs.lock import FolderLock
 from trainyard.runs.pauses import has_paused
@@ -34,7 +33,7 @@ def run_in_job(scheduler: Allocation, folder: RunFolder, signals: list[int], str
                 if restarts >= plan.config.cluster.max_restarts:
                     return folder.write_status("failed", f"{cause} cluster.max_restarts is used up.", restarts)
                 restarts += 1
-                _announce(folder, restart_notice(plan, cause, restarts), stream)
+                announce(folder, restart_notice(plan, cause, restarts), stream)
             result, lost = attempt(plan, folder, scheduler, lock, stream, signals, restarts)
         except TrainyardError as error:
             return folder.write_status("failed", str(error), restarts, error.exit_code)
@@ -45,10 +44,12 @@ def run_in_job(scheduler: Allocation, folder: RunFolder, signals: list[int], str
         if result.state == "stopped":
             if has_paused(plan, folder, result.step):
                 return folder.write_status("stopped", restarts=restarts)
-            _announce(folder, f"{scheduler.name} stopped the job. It is saved at step {result.step}.", stream)
+            announce(folder, f"{scheduler.name} stopped the job. It is saved at step {result.step}.", stream)
+        elif result.state == "failed" and (fallen_back := fall_back(plan, folder)):
+            announce(folder, fallen_back[1], stream)
         elif lost and result.exit_code != Refused.exit_code and restarts < plan.config.cluster.max_restarts:
             restarts += 1
-            _announce(folder, restart_notice(plan, result.error or "", restarts), stream)
+            announce(folder, restart_notice(plan, result.error or "", restarts), stream)
         else:
             return folder.write_status(result.state, result.error, restarts, result.exit_code)
         folder.write_status("queued", restarts=restarts)
@@ -57,9 +58,3 @@ def run_in_job(scheduler: Allocation, folder: RunFolder, signals: list[int], str
     except Refused as error:
         return folder.write_status("failed", f"The job could not requeue. {error} Run the command again.", restarts)
     return "queued"
-
-
-def _announce(folder: RunFolder, message: str, stream: TextIO) -> None:
-    print(message, file=stream, flush=True)
-    with suppress(OSError):  # on a full disk the job still has to requeue, or say why not
-        journal.append(folder.events, {"message": message})

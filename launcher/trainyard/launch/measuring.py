@@ -63,12 +63,13 @@ def _trial(plan: Plan, steps: int) -> Plan:
     config = replace(
         config,
         train=replace(train, profile_step=None, callbacks=(), on_spike="warn"),
-        checkpoint=replace(config.checkpoint, every=0, per_epoch=0),
+        checkpoint=replace(config.checkpoint, every=0, minutes=0, per_epoch=0, keep_every=0),
         cluster=replace(config.cluster, max_restarts=0),
         tracker=TrackerConfig(),
     )
     data = plan.data and replace(plan.data, held_out_samples=0)
-    return replace(plan, config=config, data=data, steps=steps, keeps_result=False)
+    # A trial that fails says so. In another layout it would time something else.
+    return replace(plan, config=config, data=data, steps=steps, keeps_result=False, fallbacks=[], chosen={})
 
 
 def remove_trial(folder: RunFolder) -> None:

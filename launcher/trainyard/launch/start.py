@@ -3,7 +3,7 @@
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -14,6 +14,7 @@ from trainyard.clusters import load_cluster
 from trainyard.clusters.scheduler import scheduler_for
 from trainyard.clusters.torchrun import torchrun_command
 from trainyard.config.overrides import format_changes, merge_overrides
+from trainyard.config.schema import CHOSEN_LAYOUT_KEYS
 from trainyard.config.settings import nest
 from trainyard.errors import Refused
 from trainyard.launch.display import Display
@@ -26,6 +27,7 @@ from trainyard.launch.supervisor import supervise
 from trainyard.plan import Plan
 from trainyard.registry import load_plugin
 from trainyard.resolver.checker import Checker
+from trainyard.resolver.choices.sequences import awaits_lengths
 from trainyard.resolver.remote import default_directory, is_remote, job_request
 from trainyard.resolver.report import Report
 from trainyard.runs.folder import DEFAULT_PARENT, UNDER_WAY, RunFolder, RunResult, holds_sweep, unique_name
@@ -35,6 +37,9 @@ from trainyard.runs.receipts import forget_receipt
 from trainyard.runs.signals import on_stop_signals
 from trainyard.runs.submitted import software
 from trainyard.storage import write_atomically, write_json
+
+# The number of rows decides the batch, and with that batch only a shorter sequence may fit.
+MOST_PREPARATIONS = 4
 
 
 def check_for_launch(checker: Checker, overrides: Sequence[str]) -> Report:
@@ -51,19 +56,41 @@ def check_and_prepare(checker: Checker, overrides: Sequence[str]) -> Report:
 def _prepare(report: Report, checker: Checker, overrides: Sequence[str]) -> Report:
     if not (report.ok and report.draft):
         return report
-    draft = report.draft
-    if unseen := draft.facts.cluster.unseen:
+    if unseen := report.draft.facts.cluster.unseen:
         raise Refused(f"The files of {', '.join(unseen)} are not here. Run this on a machine that mounts the volume.")
-    fetch_tokenizer(draft)
-    if draft.facts.data.cache_folder and not draft.facts.data.prepared:
-        load_plugin("datasets", draft.config.data.kind).prepare(draft.config, draft.facts.data)
-        checker.forget_facts()
-        report = checker.check(overrides)
-        if report.plan and report.plan.data is None:
-            raise Refused("The data changed while it was being prepared. Run again when it is complete.")
-    if report.ok and draft.facts.launching:
-        fetch_model(draft)
+    fetch_tokenizer(report.draft)
+    if _lacks_tokens(report):
+        report = _tokenise(report, checker, overrides)
+    if report.ok and report.draft and report.draft.facts.launching:
+        fetch_model(report.draft)
     return report
+
+
+def _lacks_tokens(report: Report) -> bool:
+    return bool(report.ok and report.draft and report.draft.facts.data.cache_folder and not report.draft.prepared)
+
+
+def _tokenise(report: Report, checker: Checker, overrides: Sequence[str]) -> Report:
+    """Measures the records first, if the length of a sequence is to be chosen by them."""
+
+    def checked_again() -> Report:
+        checker.forget_facts()
+        return checker.check(overrides)
+
+    assert report.draft
+    first = report.draft
+    corpus = load_plugin("datasets", first.config.data.kind)
+    with corpus.measured(first.config, first.facts.data) if awaits_lengths(first) else nullcontext() as reading:
+        if reading:
+            report = checked_again()
+        for _ in range(MOST_PREPARATIONS):
+            if not (report.draft and _lacks_tokens(report)):
+                return report
+            if report.draft.facts.data.lengths_file != first.facts.data.lengths_file:  # named by the files' stamps
+                break
+            corpus.prepare(report.draft.config, report.draft.facts.data, reading)
+            report, reading = checked_again(), None
+    raise Refused("The data changed while it was being prepared. Run again when it is complete.")
 
 
 def with_run_folder(plan: Plan, on_volume: bool = False) -> Plan:
@@ -79,6 +106,8 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
     mark_if_new(folder.path)
     effective = {name: value for name, value in plan.stored_config().items() if plan.config.has_effect(name)}
     effective = {name: value for name, value in effective.items() if not name.startswith("sweep.")}
+    for name in plan.chosen.keys() & set(CHOSEN_LAYOUT_KEYS):  # on another machine they are chosen again
+        effective.pop(name, None)
     text = yaml.safe_dump(nest(effective), sort_keys=False, allow_unicode=True)
     plan.save(folder.plan)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")

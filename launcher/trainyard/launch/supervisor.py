@@ -8,8 +8,10 @@ from typing import TextIO
 from trainyard.clusters import Cluster
 from trainyard.errors import Refused, TrainyardError
 from trainyard.launch.display import Display
+from trainyard.launch.falling_back import fall_back
 from trainyard.plan import Plan
 from trainyard.redaction import redact
+from trainyard.runs import journal
 from trainyard.runs.checkpoints import list_checkpoints
 from trainyard.runs.completion import has_finished
 from trainyard.runs.failures import Blame, clear_failures, real_failure
@@ -34,6 +36,12 @@ def supervise(
         except TrainyardError as error:
             folder.write_status("failed", str(error), restarts, error.exit_code)
             raise
+        may_go_on = result.state == "failed" and not (lock.lost or _asked_to_stop(folder, signals))
+        fallen_back = fall_back(plan, folder) if may_go_on else None
+        if fallen_back:
+            plan, notice = fallen_back
+            announce(folder, notice, stream)
+            continue
         # A host that cannot be reached at first is a mistake. Later, it may be on its way back.
         worth_a_restart = lost and (restarts or result.exit_code != Refused.exit_code)
         if not worth_a_restart or restarts >= plan.config.cluster.max_restarts:
@@ -50,6 +58,13 @@ def supervise(
         with suppress(OSError):  # on a full disk the user still has to hear why the run ended
             folder.write_status(result.state, result.error, restarts, result.exit_code)
     return result
+
+
+def announce(folder: RunFolder, message: str, stream: TextIO) -> None:
+    """Says it here, and to whoever follows the run."""
+    print(redact(message), file=stream, flush=True)
+    with suppress(OSError):  # on a full disk the run still has to go on, or say why not
+        journal.append(folder.events, {"message": message})
 
 
 def restart_notice(plan: Plan, cause: str, number: int) -> str:

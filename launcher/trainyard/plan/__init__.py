@@ -1,16 +1,17 @@
 """The Plan: everything that was decided. No later stage derives a degree, a batch size or a dtype."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from trainyard.config.interpolation import Interpolator, Unresolved
-from trainyard.config.schema import KEYS, Config, build_config
+from trainyard.config.schema import KEYS, Config, build_config, changed_config
 from trainyard.config.sections.cluster import LEAST_SAVE_AHEAD_SECONDS
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import Refused
 from trainyard.plan.data import PreparedData
+from trainyard.plan.migration import migrated_plan
 from trainyard.plan.shape import Shape
 from trainyard.storage import read_json, write_json
 
@@ -70,6 +71,8 @@ class Plan:
     keeps_result: bool = True  # false for a run that is only timed, which writes no last checkpoint
     leaner: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
     pause_step: int | None = None  # for a point of a pruned sweep, which also stops once it has diverged
+    chosen: dict[str, str] = field(default_factory=dict)  # the keys that the user left unset, each with its reason
+    fallbacks: list[dict[str, Any]] = field(default_factory=list)  # ever leaner layouts, for `in_next_layout`
 
     @property
     def longest_silence(self) -> int:
@@ -81,6 +84,16 @@ class Plan:
     def least_vocab(self) -> int:
         return least_vocab(self.config, self.data)
 
+    def in_next_layout(self) -> "Plan":
+        """Returns this Plan in the first of its fallbacks, which changes only keys that were chosen."""
+        derived = _with_classes(self.fallbacks[0])
+        changed = self.rechosen(derived.pop("changes"), "the layout before it ran out of memory")
+        return replace(changed, fallbacks=self.fallbacks[1:], **derived)
+
+    def rechosen(self, values: dict[str, Any], reason: str) -> "Plan":
+        chosen = self.chosen | dict.fromkeys(values, reason)
+        return replace(self, config=changed_config(self.config, values), chosen=chosen)
+
     def stored_config(self) -> dict[str, Any]:
         return json.loads(json.dumps({name: self.config[name] for name in KEYS} | self.references))
 
@@ -91,18 +104,16 @@ class Plan:
     @classmethod
     def load(cls, path: Path) -> "Plan":
         try:
-            stored = read_json(path)
+            stored = _with_classes(migrated_plan(read_json(path)))
             stored["config"] = _restore_config(stored["config"], stored["references"])
-            for name, kind in (
-                ("parallel", Degrees),
-                ("batch", BatchSizes),
-                ("shape", Shape),
-                ("data", PreparedData),
-            ):
-                stored[name] = stored[name] and kind(**stored[name])
             return cls(**{member.name: stored[member.name] for member in fields(cls) if member.name in stored})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refused(f"{path} is not a Plan that can be read: {error}") from error
+
+
+def _with_classes(stored: dict[str, Any]) -> dict[str, Any]:
+    classes = {"parallel": Degrees, "batch": BatchSizes, "shape": Shape, "data": PreparedData}
+    return stored | {name: kind(**stored[name]) for name, kind in classes.items() if stored.get(name)}
 
 
 def least_vocab(config: Config, data: PreparedData | None) -> int:

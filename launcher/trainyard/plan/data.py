@@ -15,11 +15,13 @@ from trainyard.plan.data_files import (
     COMPRESSED,
     file_format,
     file_stamps,
+    likely_kind,
     list_files,
     records_in_text,
     try_reading,
     walk,
 )
+from trainyard.plan.migration import as_in_cache_names
 from trainyard.storage import cache_root, content_checksum, file_checksum, read_json_if_intact
 from trainyard.versions import installed
 
@@ -58,9 +60,11 @@ class Notice(StrEnum):
     DROPPED_CALL = "dropped_tool_calls"
     DROPPED_ANSWER = "dropped_answers"
     DROPPED_INPUT = "dropped_inputs"
+    DROPPED_TOOL = "dropped_tools"  # their list, or a result
     NO_STOP = "turns_without_stop_token"
     CALL_AS_TEXT = "calls_as_text"
     UNREAD_FIELD = "unread_fields"
+    UNFOLLOWED_MARK = "unfollowed_marks"
     UNKNOWN_ROLE = "unknown_roles"
     NULL_ARGUMENT = "null_arguments"
     SPECIAL_TOKEN = "special_tokens"
@@ -71,6 +75,15 @@ class Notice(StrEnum):
     PAIR_FIELD = "unread_fields_of_pairs"
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """What the data's records measure, in tokens. It does not depend on data.seq_len, which is chosen by it."""
+
+    tokens: int  # of the training data
+    whole: list[int]  # each data.seq_len that just holds a record which cannot be divided, in ascending order
+    longest_text: int  # among the records that can
+
+
 @dataclass(kw_only=True)
 class RecordCounts:
     """Counts what became of the records of one source."""
@@ -78,7 +91,8 @@ class RecordCounts:
     records: int = 0
     skipped: int = 0  # with nothing to learn from
     truncated: int = 0
-    dropped: int = 0  # truncated to nothing but their prompt
+    dropped: int = 0  # of those: left out, by data.overlong or as nothing but their prompt remains
+    first_overlong: str = ""  # its place
     cut_tokens: int = 0
     longest: int = 0  # in tokens, among records that are kept whole
     left_over_tokens: int = 0  # at the end of packed text, too few for a sequence
@@ -105,6 +119,9 @@ class DataFacts:
     cache_problem: str | None = None
     left_out: tuple[Path, ...] = ()  # files in the data's folders that this kind of data does not read
     records_in_text: Path | None = None
+    likely_kind: str | None = None  # by the look of the first file
+    lengths_file: Path | None = None
+    lengths: Lengths | None = None  # once measured
 
 
 def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFacts:
@@ -112,7 +129,9 @@ def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> Da
         return DataFacts()
     if data.kind == "sample":
         kept = ("seq_len", "added_tokens", "eval_fraction", "cache_dir")
-        data = Data(**{name: getattr(data, name) for name in kept})
+        if data.paths:  # which a rule refuses
+            return DataFacts(likely_kind=likely_kind(data.paths[0], cache_root()))
+        data = Data(**{name: getattr(data, name) for name in kept}, keep_tail=False)
     try:
         return _gather(data, tokenizer, tokenizer_folder)
     except (OSError, RuntimeError, Refused) as error:
@@ -139,19 +158,22 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFa
         sources = [listing.files for listing in listings]
         left_out += tuple(file for listing in listings for file in listing.left_out)
     files = tuple(file for source in sources for file in source)
-    described = (
-        replace(data, cache_dir=None),
-        [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))],
-        _tokenizer_version(tokenizer, tokenizer_folder),
-    )
-    folder = root / _folder_name(ascii((CACHE_FORMAT, described)))
+    stamps = [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))]
+    version = _tokenizer_version(tokenizer, tokenizer_folder)
+
+    def described(cache_format: int, **changes: Any) -> str:
+        keys = replace(data, cache_dir=None, allow_missing=(), **changes)
+        return as_in_cache_names(ascii((cache_format, (keys, stamps, version))))
+
+    folder = root / _folder_name(described(CACHE_FORMAT))
+    lengths_file = root / f"{_folder_name(described(CACHE_FORMAT, seq_len=0, overlong='refuse'))}.lengths.json"
     total_bytes = sum(file.stat().st_size for file in (*files, *in_dataset))
     prepared, counts = read_prepared(folder) or (None, ())
     return DataFacts(
         files=files,
         total_bytes=total_bytes,
         cache_folder=folder,
-        earlier_name=_folder_name(ascii((EARLIER_FORMAT, described)).replace(_KEYS_ADDED_SINCE, "")),
+        earlier_name=_folder_name(described(EARLIER_FORMAT).replace(_KEYS_ADDED_SINCE, "")),
         prepared=prepared,
         sources=tuple(sources),
         held_out_files=held_out,
@@ -161,7 +183,15 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFa
         cache_problem=None if prepared else _cache_problem(root),
         left_out=left_out,
         records_in_text=records_in_text((*files, *held_out)) if data.kind == "text" else None,
+        likely_kind=likely_kind(str(files[0]), root) if files and data.kind in ("text", "chat") else None,
+        lengths_file=lengths_file,
+        lengths=_read_lengths(lengths_file),
     )
+
+
+def _read_lengths(path: Path) -> Lengths | None:
+    stored = read_json_if_intact(path) or {}
+    return Lengths(**stored) if stored.pop("checksum", None) == content_checksum(stored) else None
 
 
 def _folder_name(description: str) -> str:

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,12 @@ _SAVED_BY_EDITORS = ("json", "jsonl", "csv", "tsv")  # which may add .txt to the
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _LEFT_BY_SYSTEMS = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 _MOST_LOOKED_AT = 20
+_TELLING_FIELDS = {
+    "preference": b"rejected",
+    "chat": b"messages|conversations|instruction|completion",
+    "tokens": b"input_ids",
+    "text": b"text",
+}
 
 
 class Listing(NamedTuple):
@@ -127,6 +134,24 @@ def records_in_text(files: Sequence[Path]) -> Path | None:
         with file.open("rb") as stream, suppress(ValueError, RecursionError):
             if isinstance(json.loads(stream.readline(1 << 20)), dict):
                 return file
+    return None
+
+
+def likely_kind(entry: str, cache: Path) -> str | None:
+    """Returns the kind of data that an entry of data.path plainly holds, by its first file's name or first fields."""
+    try:
+        file = list_files([entry], "text", cache).files[0]
+        with file.open("rb") as stream:
+            start = stream.read(1 << 16)
+    except (OSError, RuntimeError, ValueError, Refused):
+        return None
+    if file_format(file) in ("npy", "bin"):
+        return "tokens"
+    if file_format(file) == "text":
+        return None if records_in_text([file]) else "text"
+    for kind, names in _TELLING_FIELDS.items():
+        if re.search(rb'(?<!\\)"(%b)"\s*:' % names, start):
+            return kind
     return None
 
 

@@ -42,6 +42,8 @@ class Survey:
     embeddings: list[str] = field(default_factory=list)  # the names of the embedding and the output layer
     # The adapters of stacked experts, under PEFT's names: experts, inputs and outputs.
     stacked_layers: dict[str, list[int]] = field(default_factory=dict)
+    # What an average block keeps for backward in fp32 and in bf16: bytes for each token, and for each pair of tokens.
+    kept: dict[str, list[float]] = field(default_factory=dict)
 
     def whole_modules(self, lora: Lora) -> list[str]:
         return whole_modules(lora, self.trained, self.aliases)

@@ -8,7 +8,7 @@ from trainyard.config.values import describe
 from trainyard.host.gpus import GPUS
 from trainyard.resolver.deepspeed.policy import TUNING
 from trainyard.resolver.findings import UNREADABLE
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.built_in import RULES
 from trainyard.resolver.rules.rule import Rule
 
 BOUNDS = ("at_least", "above", "at_most", "below")
@@ -33,6 +33,7 @@ def key_entry(key: Key) -> dict[str, Any]:
         "takes": ", ".join([describe(key.type), *limits]),
         "choices": CHOICES.get(key.name, []),
         "default": key.default,
+        "chosen": key.info.is_chosen,
         "role": key.info.role.value,
         "needs": key.info.needs and key.info.needs.text,
         "rules": [rule.name for rule in RULES if key.name in rule.keys],

@@ -7,11 +7,15 @@ from pathlib import Path
 from trainyard.config.compose import Composer
 from trainyard.config.interpolation import has_reference
 from trainyard.config.overrides import merge_overrides
+from trainyard.config.schema import Config
 from trainyard.config.settings import Origin, Settings
 from trainyard.config.validate import Validated, validate
 from trainyard.errors import Refused
 from trainyard.host.cluster import implied_by_hosts
-from trainyard.resolver.facts import Gatherer
+from trainyard.problems import Problem
+from trainyard.resolver.choices import choose
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.facts import Facts, Gatherer
 from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
 from trainyard.resolver.redacting import redact_findings
 from trainyard.resolver.remote import as_submitter
@@ -21,6 +25,7 @@ from trainyard.resolver.resolve import Resolution, resolve
 from trainyard.runs.former_names import is_former_folder
 
 FROM_HOSTS = Origin("from the hosts", by_user=False)
+CHOSEN = Origin("chosen", by_user=False)
 FOLDER_KEYS = ("run.dir", "train.init_from")
 
 
@@ -58,18 +63,31 @@ class Checker:
         """Resolves the config without trying fixes. Raises Refused for a file or override that cannot be read."""
         settings, unknown_options = self.composer.compose(overrides)
         validated = validate_with_folders(settings)
-        facts = as_submitter(self.gather(validated.config), validated.config)
+        facts = self._facts(validated.config)
         implied = implied_by_hosts(validated.config, facts.cluster.hosts)
         if unset := {name: value for name, value in implied.items() if settings.values.get(name) is None}:
             for name, value in unset.items():
                 settings.set(name, value, FROM_HOSTS)
             validated = replace(validate(settings), former_folders=validated.former_folders)
+        draft = self._chosen(validated, facts, unknown_options)
+        if read := {name for name in validated.referred_to if draft.config[name] != validated.config[name]}:
+            for name in read:  # an interpolation must give the value in force
+                settings.set(name, draft.config[name], CHOSEN)
+            reasons, validated = draft.validated.chosen, validate_with_folders(settings)
+            validated.chosen = {name: reasons[name] for name in read & reasons.keys()}
+            draft = self._chosen(validated, self._facts(validated.config), unknown_options)
+        resolution = resolve(draft)
+        redact_findings(resolution.findings, validated)
+        return resolution
+
+    def _facts(self, config: Config) -> Facts:
+        return as_submitter(self.gather(config), config)
+
+    def _chosen(self, validated: Validated, facts: Facts, unknown_options: list[Problem]) -> Draft:
         validated.unknown_keys[:0] = unknown_options
         for problem in unknown_options:  # the keys of that group cannot be judged without it
             validated.invalid.update(f"{group}.{leaf}" for group in problem.keys or () for leaf in ("kind", "dtype"))
-        resolution = resolve(validated, facts)
-        redact_findings(resolution.findings, validated)
-        return resolution
+        return choose(Draft(validated, facts), self._facts)
 
     def check(self, overrides: Sequence[str]) -> Report:
         try:

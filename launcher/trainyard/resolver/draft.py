@@ -4,16 +4,18 @@ import hashlib
 import heapq
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from trainyard.config.keys import LEARNING
-from trainyard.config.schema import KEYS
+from trainyard.config.schema import KEYS, changed_config
 from trainyard.config.validate import Validated
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import BatchSizes, Degrees, least_vocab
-from trainyard.plan.families import model_shape
+from trainyard.plan.data import PreparedData
+from trainyard.plan.families import context_length, model_shape
 from trainyard.plan.shape import BYTES_VOCAB, Shape, decoder_shape
 from trainyard.resolver.facts import Facts
 
@@ -45,6 +47,17 @@ class Draft:
     def was_set(self, name: str) -> bool:
         """Whether the user chose this key's value, rather than the schema or one of our presets."""
         return self.validated.settings.origin(name).by_user
+
+    def is_open(self, name: str) -> bool:
+        """Whether the key is still to be chosen."""
+        return name not in self.validated.given and name not in self.validated.chosen
+
+    def was_chosen(self, name: str) -> bool:
+        return name in self.validated.chosen
+
+    @property
+    def prepared(self) -> PreparedData | None:
+        return self.facts.data.prepared
 
     @cached_property
     def runs_here(self) -> bool:
@@ -117,19 +130,44 @@ class Draft:
 
         return derived_micro_size(self, per_rank)
 
+    @property
+    def samples(self) -> int | None:
+        """Counts the sequences of an epoch, once the data is prepared."""
+        if self.prepared:
+            return self.prepared.samples
+        return self.facts.own_data.samples if self.facts.own_data else None
+
+    @property
+    def expected_tokens(self) -> float:
+        """Those of the training data: as measured, or else a guess from the size of its files."""
+        if self.facts.data.lengths:
+            return self.facts.data.lengths.tokens
+        return self.facts.data.total_bytes / (1 if self.tokenizer == "bytes" else BYTES_PER_TOKEN)
+
     @cached_property
     def steps(self) -> int:
         self.require("train.steps", "train.epochs")
-        train, prepared = self.config.train, self.facts.data.prepared
+        train = self.config.train
         if train.epochs is None:
             return train.steps
-        samples = prepared.samples if prepared else self.facts.own_data and self.facts.own_data.samples
-        if samples:
-            return max(1, math.ceil(train.epochs * samples / self.global_size))
-        # Until the data is prepared: a guess from its size, and one that no rule on steps will refuse.
-        tokens = self.facts.data.total_bytes / (1 if self.tokenizer == "bytes" else BYTES_PER_TOKEN)
-        guess = math.ceil(train.epochs * tokens / (self.global_size * self.config.data.seq_len))
+        if self.samples:
+            return max(1, math.ceil(train.epochs * self.samples / self.global_size))
+        # Until the data is prepared: a guess, and one that no rule on steps will refuse.
+        guess = math.ceil(train.epochs * self.expected_tokens / (self.global_size * self.config.data.seq_len))
         return max(guess, self.config.schedule.warmup_steps or 1, train.profile_step or 1, self.facts.run.saved_step)
+
+    @property
+    def epochs(self) -> float:
+        if not self.samples:
+            raise Underivable
+        return self.steps * self.global_size / self.samples
+
+    @property
+    def tokens(self) -> int:
+        """Counts those of all steps, with prompts and padding."""
+        if not self.config.data.is_built_in:
+            raise Underivable
+        return self.steps * self.global_size * self.config.data.seq_len
 
     @cached_property
     def warmup_steps(self) -> int:
@@ -186,6 +224,26 @@ class Draft:
         if self.facts.survey and self.facts.survey.settings:
             return self.facts.survey.settings
         return self.facts.model.config if self.facts.model else {}
+
+    @property
+    def context_length(self) -> int | None:
+        """The longest sequence that the model is meant for, if that is known."""
+        model = self.config.model
+        if model.is_custom:
+            return None
+        if self.facts.model:
+            return context_length(self.model_settings)
+        return model.context if model.is_built_in else None
+
+    @property
+    def saved_dtype(self) -> str | None:
+        """The format of the pretrained weights, as their config states it."""
+        found = self.facts.model
+        return (
+            found.config.get("dtype") or found.config.get("torch_dtype")
+            if found and self.config.model.pretrained
+            else None
+        )
 
     @property
     def route(self) -> str | None:
@@ -250,10 +308,15 @@ class Draft:
         return json.loads(json.dumps(values))
 
 
-def with_values(draft: Draft, values: dict[str, Any]) -> Draft:
+def with_values(draft: Draft, values: Mapping[str, Any]) -> Draft:
     """Returns a changed draft, at far less cost than composing again. The values must be valid."""
-    config = draft.config
-    for name, value in values.items():
-        section, _, leaf = name.partition(".")
-        config = replace(config, **{section: replace(config[section], **{leaf: value})})
-    return Draft(replace(draft.validated, config=config), draft.facts)
+    return Draft(replace(draft.validated, config=changed_config(draft.config, values)), draft.facts)
+
+
+def with_choices(draft: Draft, values: Mapping[str, Any], reason: str) -> Draft:
+    """Gives these values to the keys that are still open, and records why."""
+    taken = {name: value for name, value in values.items() if draft.is_open(name)}
+    if not taken:
+        return draft
+    chosen = draft.validated.chosen | dict.fromkeys(taken, reason)
+    return Draft(replace(draft.validated, config=changed_config(draft.config, taken), chosen=chosen), draft.facts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from trainyard.resolver.choices.batch import shareable_size
 from trainyard.resolver.draft import Draft, Underivable, with_values
 from trainyard.resolver.estimates.room import device_room
 from trainyard.resolver.estimates.workload import BYTES
@@ -12,7 +13,7 @@ USUAL_NODE_GPUS = 8
 
 
 def fewest_gpus(draft: Draft, pinned: Collection[str]) -> Values | None:
-    """Returns the cluster's keys, or None if no size fits. The global batch stays, and offload is not added."""
+    """Returns the cluster's keys, or None if no size fits. Offload is not added."""
     room = device_room(draft)
     if room is None:
         raise Underivable
@@ -25,7 +26,10 @@ def fewest_gpus(draft: Draft, pinned: Collection[str]) -> Values | None:
         size: Values = {"cluster.nodes": nodes, "cluster.procs_per_node": per_node}
         if config.batch.micro_size and config.batch.accumulation:  # which would move it with dp
             size["batch.global_size"] = draft.global_size
-        if next(find_layouts(with_values(draft, size), [*pinned, *OFFLOAD_KEYS]), None):
+        trial = dict(size)
+        if draft.was_chosen("batch.global_size") and not draft.facts.run.plan:  # and would be again, for these ranks
+            trial["batch.global_size"] = shareable_size(draft.global_size, nodes * per_node)
+        if next(find_layouts(with_values(draft, trial), [*pinned, *OFFLOAD_KEYS]), None):
             return size
     return None
 

@@ -53,6 +53,15 @@ def save_ahead_seconds(draft: Draft) -> int:
     return max(LEAST_SAVE_AHEAD_SECONDS, int(min(wanted, limit / 2)))
 
 
+def training_seconds(draft: Draft) -> float | None:
+    """Returns how long a job trains before it saves for its time limit, if it has one."""
+    config = draft.config
+    if not is_queued(draft) or not config.has_effect("cluster.time"):
+        return None
+    limit = limit_seconds(config.cluster.time or "UNLIMITED")
+    return None if limit is None else limit - save_ahead_seconds(draft)
+
+
 def ample_save_seconds(draft: Draft) -> int:
     """Returns the time from the signal to a whole checkpoint if things go slowly, rounded up to minutes."""
     steps = STEPS_BEFORE_SAVE * STEP_MARGIN * _step_seconds(draft, "a100_40gb")

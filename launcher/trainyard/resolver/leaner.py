@@ -1,13 +1,12 @@
-"""The changes that a run which is out of memory is told to resume with. They leave its learning as it is."""
+"""Changes with which a run that is out of memory can go on. They leave its learning as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from trainyard.resolver.draft import Draft, Underivable, divisors, with_values
 from trainyard.resolver.estimates.memory import device_memory
 from trainyard.resolver.estimates.workload import Workload
-from trainyard.resolver.findings import ERROR
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.layouts import is_refused
 
 ENOUGH = 0.75  # of the estimate, which has just proved too low
 
@@ -19,7 +18,7 @@ def estimated_bytes(draft: Draft) -> int | None:
         return None
 
 
-def leaner_changes(draft: Draft) -> dict[str, Any]:
+def leaner_changes(draft: Draft, held: Collection[str] = ()) -> dict[str, Any]:
     """Takes the remedies that pass the check and save something, cheapest first, until the estimate is well lower."""
     start = least = estimated_bytes(draft)
     # Pinned, or a derived micro-batch would grow into the room that a remedy makes.
@@ -27,9 +26,11 @@ def leaner_changes(draft: Draft) -> dict[str, Any]:
     batch["batch.accumulation"] = draft.batch.accumulation
     chosen: dict[str, Any] = {}
     for remedy in _remedies(draft):
+        if not remedy.keys().isdisjoint(held):
+            continue
         trial = with_values(draft, batch | chosen | remedy)
         need = estimated_bytes(trial)
-        if (least and need and need >= least) or _is_refused(trial):
+        if (least and need and need >= least) or is_refused(trial):
             continue
         chosen, least = chosen | remedy, need
         if not (start and need) or need <= ENOUGH * start:
@@ -37,10 +38,6 @@ def leaner_changes(draft: Draft) -> dict[str, Any]:
     if not chosen:
         return {}
     return {name: value for name, value in (batch | chosen).items() if draft.config[name] != value}
-
-
-def _is_refused(draft: Draft) -> bool:
-    return any((problem.severity or rule.severity) is ERROR for rule in RULES for problem in rule.problems(draft))
 
 
 def _remedies(draft: Draft) -> Iterator[dict[str, Any]]:
@@ -53,8 +50,9 @@ def _remedies(draft: Draft) -> Iterator[dict[str, Any]]:
     if draft.parallel.tp > 1 and not config.parallel.sequence:
         yield {"parallel.sequence": True}
     if draft.parallel.replicas > 1:
-        yield {"sharding.group_size": None}
+        yield {"sharding.group_size": draft.parallel.reducing}
     if draft.parallel.reducing > 1:
         yield from ({"sharding.stage": stage} for stage in range(config.sharding.stage + 1, 4))
     if draft.device == "cuda" and not config.sharding.offload_optimizer:
-        yield {"sharding.offload_optimizer": True}
+        # At stage 3, overlapped gathers would not wait for the weights that the host uploads.
+        yield {"sharding.offload_optimizer": True} | ({"sharding.overlap": False} if config.sharding.overlap else {})

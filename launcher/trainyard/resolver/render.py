@@ -3,7 +3,9 @@
 import os
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TextIO
 
@@ -19,10 +21,10 @@ from trainyard.resolver.estimates.traffic import bubble, traffic_bytes
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Finding
 from trainyard.resolver.repair import SPELLING_RULES
-from trainyard.resolver.report import Report
+from trainyard.resolver.report import Report, chosen_in_effect
 from trainyard.units import format_amount, format_bytes, format_seconds
 
-BAR_WIDTH = 60
+BAR_WIDTH, CHOSEN_WIDTH = 60, 100
 _COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
 
 
@@ -83,6 +85,35 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
             f"{plan.steps} of {config.optimizer.kind}, {config.schedule.kind} schedule, warm-up {plan.warmup_steps}",
         ),
     ]
+
+
+def length_rows(draft: Draft | None) -> list[tuple[str, str]]:
+    if draft is None:
+        return []
+    parts = []
+    if draft.samples:
+        parts.append(f"{format_amount(draft.epochs)} epoch(s) of {draft.samples:,} sequences")
+    elif draft.config.train.epochs:
+        parts.append(f"{draft.config.train.epochs:g} epoch(s) of data that is not read yet")
+    with suppress(Underivable):
+        parts.append(f"about {format_amount(draft.tokens)} tokens")
+    return [("length", ", ".join(parts))] if parts else []
+
+
+def chosen_rows(draft: Draft | None) -> list[tuple[str, str]]:
+    """Gives a row to each reason, with the values that it explains."""
+    if draft is None:
+        return []
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in chosen_in_effect(draft).items():
+        if draft.config[name] is not None:
+            by_reason.setdefault(reason, []).append(f"{name}={format_value(draft.config[name])}")
+    lines = []
+    for reason, values in by_reason.items():
+        lines += textwrap.wrap(
+            f"{' '.join(values)}: {reason}", CHOSEN_WIDTH, subsequent_indent="  ", break_on_hyphens=False
+        )
+    return [("" if number else "chosen", line) for number, line in enumerate(lines)]
 
 
 def attention_rows(draft: Draft | None) -> list[tuple[str, str]]:
@@ -189,7 +220,9 @@ def print_report(report: Report, command: Sequence[str], stream: TextIO | None =
     stream = stream or sys.stdout
     lines = [line for finding in report.findings for line in finding_lines(finding, uses_colour(stream))]
     if report.plan:
-        rows = [*plan_rows(report.plan), *attention_rows(report.draft), *estimate_rows(report.draft)]
+        rows = plan_rows(report.plan)
+        for more in (length_rows, attention_rows, estimate_rows, chosen_rows):
+            rows += more(report.draft)
         lines += [f"{name:10} {text}" for name, text in rows]
     else:
         if any(finding.rule.endswith("-memory") for finding in report.errors):

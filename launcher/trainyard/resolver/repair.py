@@ -10,6 +10,7 @@ from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, Finding
+from trainyard.resolver.job import keeps_job
 from trainyard.resolver.resolve import Resolution
 
 MAX_TRIALS = 300
@@ -111,7 +112,7 @@ class Repair:
         ranked = []
         for rank, overrides in enumerate(map(format_changes, finding.proposals[:MAX_PROPOSALS])):
             after = self._try(merge_overrides(route.fix, overrides))
-            if after is None:
+            if after is None or not keeps_job(route.end.draft, after.draft):
                 continue
             if _identity(finding) in map(_identity, after.errors if finding.severity is ERROR else after.findings):
                 continue

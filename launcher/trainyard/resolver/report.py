@@ -1,10 +1,13 @@
 """The result of a check, as the Python API returns it."""
 
 import io
+import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any
 
+from trainyard.config.schema import KEYS
+from trainyard.config.settings import nest
 from trainyard.plan import Plan
 from trainyard.resolver.attention import attention_kernels
 from trainyard.resolver.deepspeed.config import deepspeed_config
@@ -74,9 +77,36 @@ def _memory(draft: Draft) -> dict[str, int | None]:
     }
 
 
+def chosen_in_effect(draft: Draft) -> dict[str, str]:
+    """Returns the reason for each key that Trainyard chose, and that has an effect here."""
+    chosen = draft.validated.chosen
+    return {name: chosen[name] for name in KEYS if name in chosen and draft.config.has_effect(name)}
+
+
+def config_in_force(draft: Draft) -> dict[str, Any]:
+    """Returns the whole config as a tree, with what follows from other keys filled in."""
+    values = {name: draft.validated.shown(name) for name in KEYS}
+    derived = {
+        "parallel.dp": lambda: draft.parallel.dp,
+        "batch.global_size": lambda: draft.global_size,
+        "batch.micro_size": lambda: draft.batch.micro_size,
+        "batch.accumulation": lambda: draft.batch.accumulation,
+        "train.steps": lambda: draft.steps,
+        "schedule.warmup_steps": lambda: draft.warmup_steps,
+        "cluster.procs_per_node": lambda: draft.procs_per_node,
+    }
+    for name in derived.keys() - draft.validated.references.keys():
+        with suppress(Underivable):
+            values[name] = derived[name]()
+    # JSON has no NaN, which a refused value or the arguments of a plugin may hold.
+    return json.loads(json.dumps(nest(values), default=str), parse_constant=str)
+
+
 def derived_values(draft: Draft) -> dict[str, Any]:
     """The Plan for a reader. After errors, what could not be derived is None."""
     sources = {
+        "config": lambda: config_in_force(draft),
+        "chosen": lambda: chosen_in_effect(draft),
         "device": lambda: draft.device,
         "world_size": lambda: draft.world_size,
         "procs_per_node": lambda: draft.procs_per_node,
@@ -84,6 +114,8 @@ def derived_values(draft: Draft) -> dict[str, Any]:
         "stage_layers": lambda: draft.stage_layers,
         "batch": lambda: draft.batch,
         "steps": lambda: draft.steps,
+        "epochs": lambda: draft.epochs,
+        "tokens": lambda: draft.tokens,
         "warmup_steps": lambda: draft.warmup_steps,
         "wait_for_reduction": lambda: draft.wait_for_reduction,
         "parameters": lambda: draft.shape.parameters,

@@ -1,20 +1,21 @@
 """`resolve` is pure: the same config and facts give the same Plan and findings."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
-from trainyard.config.validate import Validated
+from trainyard.config.schema import CHOSEN_LAYOUT_KEYS, KEYS
 from trainyard.plan import Plan
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step_seconds
-from trainyard.resolver.facts import Facts
+from trainyard.resolver.fallbacks import fallbacks
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.job_needs import node_memory_gib, save_ahead_seconds
 from trainyard.resolver.leaner import estimated_bytes, leaner_changes
 from trainyard.resolver.remote import rules_left_to_the_job
-from trainyard.resolver.rules import RULES
+from trainyard.resolver.rules.built_in import RULES
 from trainyard.resolver.rules.plugins import chosen_rules
 from trainyard.resolver.rules.rule import Rule
 
@@ -33,9 +34,8 @@ class Resolution:
         return None if self.errors else _plan(self.draft)
 
 
-def resolve(validated: Validated, facts: Facts) -> Resolution:
-    draft = Draft(validated, facts)
-    left_out = rules_left_to_the_job(facts)
+def resolve(draft: Draft) -> Resolution:
+    left_out = rules_left_to_the_job(draft.facts)
     rules = [rule for rule in (*RULES, *chosen_rules(draft.config)) if rule.name not in left_out]
     return Resolution(draft, [finding for rule in rules for finding in _apply(rule, draft)])
 
@@ -44,7 +44,7 @@ def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
     validated = draft.validated
     for problem in rule.problems(draft):
         keys = rule.keys if problem.keys is None else problem.keys
-        states = tuple(KeyState(name, validated.shown(name), str(validated.settings.origin(name))) for name in keys)
+        states = tuple(KeyState(name, validated.shown(name), validated.origin(name)) for name in keys)
         severity = problem.severity or rule.severity
         if rule.waivable and rule.name in draft.config.check.waive and severity is not NOTE:
             yield Finding(rule.name, NOTE, f"Waived: {problem.message}", states)
@@ -58,25 +58,56 @@ def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
 def _plan(draft: Draft) -> Plan:
     return Plan(
         config=draft.config,
+        chosen=draft.validated.chosen,
         references=draft.validated.references,
         working_dir=draft.facts.machine.working_dir,
         device=draft.device,
         world_size=draft.world_size,
         procs_per_node=draft.procs_per_node,
         parallel=draft.parallel,
-        stage_layers=draft.stage_layers,
         batch=draft.batch,
         steps=draft.steps,
         warmup_steps=draft.warmup_steps,
-        wait_for_reduction=draft.wait_for_reduction,
         shape=draft.known_shape,
-        data=draft.facts.data.prepared,
+        data=draft.prepared,
         learning=draft.learning,
-        deepspeed=deepspeed_config(draft),
         node_memory_gib=node_memory_gib(draft),
         save_ahead_seconds=save_ahead_seconds(draft),
         route=draft.route,
-        estimated_bytes=estimated_bytes(draft),
-        estimated_step_seconds=estimated_step_seconds(draft),
-        leaner=leaner_changes(draft) if draft.facts.launching else {},
+        fallbacks=_stored_fallbacks(draft) if draft.facts.launching else [],
+        **_of_layout(draft),
     )
+
+
+def _of_layout(draft: Draft) -> dict[str, Any]:
+    """Returns the fields that follow from the degrees, the stage and the micro-batch."""
+    return {
+        "stage_layers": draft.stage_layers,
+        "wait_for_reduction": draft.wait_for_reduction,
+        "deepspeed": deepspeed_config(draft),
+        "estimated_bytes": estimated_bytes(draft),
+        "estimated_step_seconds": estimated_step_seconds(draft),
+        "leaner": _advised_changes(draft) if draft.facts.launching else {},
+    }
+
+
+def _stored_fallbacks(draft: Draft) -> list[dict[str, Any]]:
+    return [
+        {"changes": changes, "parallel": asdict(leaner.parallel), "batch": asdict(leaner.batch), **_of_layout(leaner)}
+        for changes, leaner in fallbacks(draft)
+    ]
+
+
+def _advised_changes(draft: Draft) -> dict[str, Any]:
+    """What was chosen is named too, or it would be chosen again, and grow into the room that the changes make."""
+    changes = leaner_changes(draft)
+    if not changes:
+        return {}
+    chosen = {name: draft.config[name] for name in CHOSEN_LAYOUT_KEYS if draft.was_chosen(name)}
+    is_searched = draft.device == "cuda"
+    named = {
+        name: value
+        for name, value in chosen.items()
+        if value is not None and (is_searched or value != KEYS[name].default)
+    }
+    return named | changes

@@ -20,7 +20,11 @@ PAIR_SEQUENCE = 512  # it must hold a prompt twice
 
 def shrink(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     """Returns overrides that make the run small, and a sentence for each thing that they shrink."""
-    changes: dict[str, Any] = {f"~{name}": None for name in KEYS if name.startswith("cluster.")}
+    # What was chosen for the real job is what must be verified.
+    changes: dict[str, Any] = {
+        name: draft.config[name] for name in draft.validated.chosen if draft.config.has_effect(name)
+    }
+    changes |= {f"~{name}": None for name in KEYS if name.startswith("cluster.")}
     changes |= {"cluster": "local", "cluster.kind": "local", "run.dir": None, "train.epochs": None}
     changes |= {"train.steps": max(draft.steps, 50), "schedule.warmup_steps": 0}
     remarks: list[str] = []
@@ -36,6 +40,8 @@ def shrink(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
         micro, accumulation = 1, min(accumulation, max(2, draft.parallel.pp))
         sharing = changes.get("parallel.cp", draft.parallel.cp) * draft.parallel.tp
         changes["data.seq_len"] = seq_len = min(draft.config.data.seq_len, math.lcm(shortest, sharing))
+        if draft.config.has_effect("data.overlong"):
+            changes["data.overlong"] = "cut"
         remarks.append(f"The batch is shrunk to {accumulation * dp} sequence(s) of {seq_len} tokens.")
     sizes = {"global_size": micro * accumulation * dp, "micro_size": micro, "accumulation": accumulation}
     return format_changes(changes | {f"batch.{name}": size for name, size in sizes.items()}), remarks

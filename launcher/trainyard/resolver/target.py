@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainyard.host.gpus import GPUS, Accelerator, gpus_called
+from trainyard.host.gpus import BF16_CAPABILITY, GPUS, Accelerator, gpus_called
 from trainyard.host.machine import Device
 from trainyard.resolver.draft import Draft
 from trainyard.units import GIB
@@ -45,6 +45,11 @@ def target_gpu(draft: Draft) -> Accelerator | None:
         speeds = (tflops, FP32_SHARE * tflops, bandwidth, PCIE_GB_PER_SECOND, MODEST_NETWORK_GBIT)
         gpu = Accelerator(config.cluster.gpu, gib, capability, *speeds)
     return gpu and with_figures(gpu, draft)
+
+
+def is_before_ampere(draft: Draft) -> bool:
+    gpu = target_gpu(draft)
+    return gpu is not None and 0 < gpu.capability < BF16_CAPABILITY
 
 
 def nearest_entry(device: Device) -> Accelerator:

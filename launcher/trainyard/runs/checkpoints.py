@@ -14,6 +14,7 @@ from trainyard.storage import content_checksum, file_checksum, read_json
 REFERENCE = "reference.safetensors"  # in the run folder: the log-probabilities of the starting weights, for DPO
 MANIFEST = "manifest.json"
 BEST = "best"  # a link to the checkpoint with the lowest held-out loss
+MILESTONE = "milestone"  # in the progress of a checkpoint that is never pruned, whatever a later launch says
 OPTIMIZER_PREFIX = "optimizer/"  # of state that has no element for each weight, which a checkpoint holds whole
 Shapes = Mapping[str, Sequence[int]]
 
@@ -96,10 +97,19 @@ def mark_best(checkpoint: Path) -> None:
 
 def prune(root: Path, keep: int) -> None:
     best = (root / BEST).resolve().name
-    for old in (saved for saved in list_checkpoints(root)[:-keep] if saved.path.name != best):
+    for old in list_checkpoints(root)[:-keep]:
+        if old.path.name == best or _is_milestone(old.path):
+            continue
         # Renamed first: a kill halfway must not leave what looks like a checkpoint.
         old.path.rename(old.path.with_name(f".old-{old.path.name}"))
     remove_leftovers(root, ".old-*")
+
+
+def _is_milestone(checkpoint: Path) -> bool:
+    try:
+        return MILESTONE in read_manifest(checkpoint)["progress"]
+    except Damaged as error:  # a disk that fails to answer for a moment is no reason to remove it
+        return isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError)
 
 
 def remove_leftovers(root: Path, pattern: str) -> None:

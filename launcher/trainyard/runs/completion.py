@@ -10,11 +10,14 @@ def has_finished(folder: RunFolder, plan: Plan) -> bool:
     """Says whether its newest checkpoint is of the last step, or of one at which train.patience had run out."""
     if not plan.keeps_result:
         return record_of(folder.metrics, plan.steps) is not None
+    checkpoints = list_checkpoints(folder.checkpoints)
+    return bool(checkpoints) and (checkpoints[-1].step >= plan.steps or is_out_of_patience(folder, plan))
+
+
+def is_out_of_patience(folder: RunFolder, plan: Plan) -> bool:
     checkpoints, patience = list_checkpoints(folder.checkpoints), plan.config.train.patience
-    if not checkpoints:
+    if not (checkpoints and patience):
         return False
-    if checkpoints[-1].step >= plan.steps or not patience:
-        return checkpoints[-1].step >= plan.steps
     try:
         progress = read_manifest(checkpoints[-1].path)["progress"]
     except Damaged:

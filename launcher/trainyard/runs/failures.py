@@ -3,7 +3,7 @@
 import signal
 import time
 from dataclasses import asdict, dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from pathlib import Path
 
 from trainyard.runs.folder import RunFolder
@@ -23,16 +23,26 @@ class Blame(IntEnum):
     LOST_PEER = 2  # it only noticed that another rank had gone
 
 
+class Cause(StrEnum):
+    """Of the failures that another layout can mend."""
+
+    MEMORY = "memory"
+    COMPILER = "compiler"
+
+
 @dataclass(frozen=True)
 class Failure:
     blame: int
     time: float
     message: str
     exit_code: int = 1
+    cause: str | None = None
 
 
-def record_failure(folder: RunFolder, who: str, blame: Blame, message: str, exit_code: int = 1) -> None:
-    write_json(folder.logs / f"failure-{who}.json", asdict(Failure(blame, time.time(), message, exit_code)))
+def record_failure(
+    folder: RunFolder, who: str, blame: Blame, message: str, exit_code: int = 1, cause: Cause | None = None
+) -> None:
+    write_json(folder.logs / f"failure-{who}.json", asdict(Failure(blame, time.time(), message, exit_code, cause)))
 
 
 def clear_failures(folder: RunFolder) -> None:
@@ -41,9 +51,18 @@ def clear_failures(folder: RunFolder) -> None:
     clear_notes(folder)
 
 
-def real_failure(folder: RunFolder) -> Failure | None:
+def _failures(folder: RunFolder) -> list[Failure]:
     notes = (read_json_if_intact(path) for path in folder.logs.glob("failure-*.json"))
-    return min((Failure(**note) for note in notes if note), key=lambda f: (f.blame, f.time), default=None)
+    return [Failure(**note) for note in notes if note]
+
+
+def real_failure(folder: RunFolder) -> Failure | None:
+    return min(_failures(folder), key=lambda failure: (failure.blame, failure.time), default=None)
+
+
+def causes_of_failure(folder: RunFolder) -> dict[str, str]:
+    """Returns a message for each Cause that a rank met."""
+    return {failure.cause: failure.message for failure in _failures(folder) if failure.cause}
 
 
 def last_lines(log: Path, count: int = MAX_LOG_LINES) -> list[str]:

@@ -19,7 +19,7 @@ from trainyard.runs.folder import RunFolder, RunResult
 from trainyard.runs.lock import FolderLock
 from trainyard.sweeps.folder import Point, SweepFolder
 from trainyard.sweeps.halving import Halving
-from trainyard.sweeps.results import last_value
+from trainyard.sweeps.metric import value_of
 from trainyard.sweeps.shares import Shares, Unit
 
 POLL_SECONDS = 0.05
@@ -99,7 +99,7 @@ class Dispatcher:
             if result.state == "failed":
                 self.failures += 1
             self.on_end(point.name)
-            value = last_value(self.folder.point(point.name), self.record.metric)
+            value = value_of(self.folder.point(point.name), self.record.metric)
             metric = "" if value is None else f", {self.record.metric} {value:.5g}"
             outcome = result.error or f"step {result.step}{metric}"
             state: str = result.state

@@ -39,6 +39,7 @@ class SweepRecord:
     trials: int | None
     seed: int
     points: list[Point]  # none for a search, whose trials keep their own
+    chooses: bool = False  # false if it began when unset keys had fixed defaults, which its points then keep
 
     @property
     def names(self) -> list[str]:

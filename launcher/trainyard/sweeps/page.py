@@ -45,7 +45,7 @@ def results_page(result: SweepResult, swept: Sequence[str]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{STYLE}{linked}</style><h1>{title}</h1>",
-        f"<p>{counts}. Ranked by the last {escape(result.metric)}, {order} first. {escape(result.remark or '')}</p>",
+        f"<p>{counts}. Ranked by {escape(result.metric)}, {order} first. {escape(result.remark or '')}</p>",
         *(part for metric in metrics for part in _chart(metric, drawn, [curve[metric] for curve in curves])),
         *(part for name in swept for part in _against(name, result)),
         *_table(result, swept, drawn),

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainyard.config.keys import LAYOUT
 from trainyard.config.overrides import format_changes
-from trainyard.config.schema import KEYS
+from trainyard.config.schema import KEYS, Config
 from trainyard.config.sections.sweep import Sweep
 from trainyard.errors import Refused
 from trainyard.launch.start import check_and_prepare
@@ -20,8 +20,10 @@ from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import RunTime, Totals, known_run_time
 from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
 from trainyard.runs.former_names import has_former_names
+from trainyard.storage import read_json_if_intact
 from trainyard.sweeps.folder import POINTS, Point, SweepFolder
 from trainyard.sweeps.grammar import MAX_POINTS, Space, read_space
+from trainyard.sweeps.metric import with_metric
 
 SEARCH_SAMPLE = 200  # of a search's corners, how many are checked at first. Each trial is checked too.
 # The draft holds what the others come to, whether they were set or derived.
@@ -40,6 +42,7 @@ class CheckedPoint:
     findings: list[Finding]
     same_as: str | None = None  # the point that runs in its place
     time: RunTime | None = None
+    config: Config | None = None
 
     @property
     def errors(self) -> list[Finding]:
@@ -64,6 +67,7 @@ class SweepCheck:
     settings: Sweep
     directory: str | None
     points: list[CheckedPoint]
+    chooses: bool = True  # as in its record
 
     @property
     def to_run(self) -> list[Point]:
@@ -81,7 +85,14 @@ class SweepCheck:
 
     def to_json(self) -> dict[str, Any]:
         points, totals = [point.to_json() for point in self.points], self.totals
-        return {"ok": self.ok, "trials": self.settings.trials, "time": totals and totals.to_json(), "points": points}
+        ranking = {"metric": self.settings.metric, "goal": self.settings.goal}
+        return {
+            "ok": self.ok,
+            **ranking,
+            "trials": self.settings.trials,
+            "time": totals and totals.to_json(),
+            "points": points,
+        }
 
 
 def make_point(space: Space, values: Sequence[str], name: str | None = None) -> Point:
@@ -117,7 +128,7 @@ def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
             raise Refused("sweep.trials needs something to choose, such as 'optimizer.lr=interval(1e-4,1e-3)'.")
         corners = islice(space.combinations(), 0, None, 1 + min(space.size, MAX_POINTS) // SEARCH_SAMPLE)
         points = [_check(checker, make_point(space, values), None)[0] for values in islice(corners, SEARCH_SAMPLE)]
-        return SweepCheck(space, config.sweep, config.run.dir, points)
+        return _sweep_check(space, config, points)
     if endless := [axis.text for axis in space.axes if axis.interval]:
         raise Refused(f"{endless[0]} is for a search. Say how many points Optuna may try, as in sweep.trials=20.")
     if space.size > MAX_POINTS:
@@ -136,7 +147,16 @@ def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
         elif meaning:
             first_with[meaning] = point.name
         points.append(checked)
-    return SweepCheck(space, config.sweep, config.run.dir, points)
+    return _sweep_check(space, config, points)
+
+
+def _sweep_check(space: Space, config: Config, points: list[CheckedPoint]) -> SweepCheck:
+    folder = SweepFolder(config.run.dir) if config.run.dir else None
+    earlier = folder.read() if folder and "axes" in (read_json_if_intact(folder.record) or {}) else None
+    valid = [checked.config for checked in points if checked.config and not checked.errors]
+    # A search has told Optuna its metric. A grid is ranked afresh.
+    settings = with_metric(config.sweep, valid, (earlier.metric, earlier.goal) if earlier and earlier.trials else None)
+    return SweepCheck(space, settings, config.run.dir, points, chooses=earlier is None or earlier.chooses)
 
 
 def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tuple[CheckedPoint, Hashable]:
@@ -150,7 +170,9 @@ def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tu
             ]
     except Refused as error:
         return CheckedPoint(point, [Finding(UNREADABLE, ERROR, str(error))]), None
-    checked = CheckedPoint(point, resolution.findings, time=known_run_time(resolution.draft))
+    checked = CheckedPoint(
+        point, resolution.findings, time=known_run_time(resolution.draft), config=resolution.draft.config
+    )
     return checked, None if resolution.errors else _meaning(resolution.draft)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from trainyard.config.overrides import override_name
 from trainyard.errors import did_you_mean
 from trainyard.launch.status import observe
-from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import last_with
 from trainyard.sweeps.folder import SweepFolder, SweepRecord
 from trainyard.sweeps.halving import Halving
+from trainyard.sweeps.metric import value_of
 
 NOT_BEGUN = "not begun"
 
@@ -80,12 +80,6 @@ class SweepResult:
         }
 
 
-def last_value(run: RunFolder, metric: str) -> float | None:
-    """Returns the metric's last value, or None if it is not finite: a diverged run must not rank by an earlier step."""
-    value = (last_with(run.metrics, metric) or {}).get(metric)
-    return float(value) if isinstance(value, int | float) else None
-
-
 def count_in_state(folder: SweepFolder, *states: str) -> int:
     return sum(point.read_status().get("state") in states for point in folder.point_folders())
 
@@ -114,7 +108,7 @@ def collect(folder: SweepFolder) -> SweepResult:
                 name=name,
                 rank=None,
                 state=state,
-                value=last_value(run, record.metric),
+                value=value_of(run, record.metric),
                 step=status.step,
                 values=trial[1] if trial else planned.get(name, {}),
                 dir=run.path,

@@ -13,8 +13,8 @@ from trainyard.runs.pauses import diverged_at
 from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
 from trainyard.sweeps.grammar import Axis, read_space
 from trainyard.sweeps.halving import Halving
+from trainyard.sweeps.metric import value_of
 from trainyard.sweeps.points import make_point, plan_point
-from trainyard.sweeps.results import last_value
 from trainyard.versions import install_command
 
 MAX_INVALID = 100  # suggestions in a row
@@ -84,7 +84,7 @@ class Search:
         run, trial = self.folder.point(name), self.folder.read_trial(name)
         state = run.read_status().get("state")
         if trial and state == "finished":
-            self._tell_result(trial[0], last_value(run, self.record.metric))
+            self._tell_result(trial[0], value_of(run, self.record.metric))
         elif trial and state == "stopped" and (halving := Halving.open(self.folder)):
             score = None if diverged_at(run) else halving.score(name)
             if score is not None or diverged_at(run):

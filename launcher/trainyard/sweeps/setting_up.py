@@ -51,6 +51,7 @@ def begin(
 
 def record_of(check: SweepCheck, checker: Checker) -> SweepRecord:
     settings, tree = check.settings, checker.composer.tree
+    assert settings.metric and settings.goal
     typed = {override_name(text) for text in check.space.overrides}
     in_files = checker.composer.compose(check.to_run[0].overrides)[0].values.keys() - typed
     undo = []
@@ -66,6 +67,7 @@ def record_of(check: SweepCheck, checker: Checker) -> SweepRecord:
         config_name=tree.primary,
         metric=settings.metric,
         goal=settings.goal,
+        chooses=check.chooses,
         max_failures=settings.max_failures,
         trials=settings.trials,
         seed=settings.seed,

@@ -54,6 +54,8 @@ def print_check(check: SweepCheck, checker: Checker, stream: TextIO) -> None:
         lines.append(
             f"{len(check.points):,} points: {len(check.to_run):,} valid, {invalid:,} invalid, {len(twins):,} repeated."
         )
+    if check.ok:
+        lines.append(f"The {'lowest' if check.settings.goal == 'min' else 'highest'} {check.settings.metric} wins.")
     if totals := check.totals:
         lines.append(str(totals))
     print("\n".join(lines), file=stream, flush=True)

@@ -5,8 +5,8 @@ import shutil
 import socket
 import sys
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,21 +15,26 @@ from trainyard.plan.data import read_prepared
 from trainyard.storage import flush_to_disk
 
 
-def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
+@contextmanager
+def writing_to(cache: Path) -> Iterator[None]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_name(f".{folder.name}.lock").open("a") as lock:
-            # Some shared file systems lock within one host only, so other hosts' drafts may be alive.
-            prefix = f".{folder.name}.{socket.gethostname()}+"
-            if _take(lock):
-                for abandoned in folder.parent.glob(f"{prefix}*"):
-                    shutil.rmtree(abandoned, ignore_errors=True)
-            if not read_prepared(folder):
-                _fill_and_publish(folder.with_name(prefix + uuid.uuid4().hex), folder, fill)
+        cache.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise Refused(
-            f"Tokens cannot be written to {folder.parent}: {error.strerror}. Free space, or change data.cache_dir."
+            f"Tokens cannot be written to {cache}: {error.strerror}. Free space, or change data.cache_dir."
         ) from error
+
+
+def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
+    with writing_to(folder.parent), folder.with_name(f".{folder.name}.lock").open("a") as lock:
+        # Some shared file systems lock within one host only, so other hosts' drafts may be alive.
+        prefix = f".{folder.name}.{socket.gethostname()}+"
+        if _take(lock):
+            for abandoned in folder.parent.glob(f"{prefix}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        if not read_prepared(folder):
+            _fill_and_publish(folder.with_name(prefix + uuid.uuid4().hex), folder, fill)
 
 
 def _take(lock: IO[str]) -> bool:

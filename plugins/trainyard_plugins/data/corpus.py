@@ -1,6 +1,11 @@
 """The dataset plugin behind data=sample, text, chat and tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING
 
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import Config
@@ -8,8 +13,11 @@ from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, DataFacts, earlier_format_name, read_prepared
 from trainyard.runs.folder import RunFolder
-from trainyard.storage import read_json, read_json_if_intact
+from trainyard.storage import content_checksum, read_json, read_json_if_intact, write_json
 from trainyard_plugins.data.rows import Rows
+
+if TYPE_CHECKING:
+    from trainyard_plugins.data.reading import Reading
 
 
 class Corpus(Rows):
@@ -25,16 +33,31 @@ class Corpus(Rows):
         self.held_out = Rows(folder / HELD_OUT_ROWS, seq_len) if plan.data.held_out_samples else None
 
     @staticmethod
-    def prepare(config: Config, facts: DataFacts) -> None:
+    @contextmanager
+    def measured(config: Config, facts: DataFacts) -> Iterator["Reading"]:
+        """Writes `facts.lengths_file`, and gives the tokens that it took, for `prepare`."""
+        from trainyard_plugins.data.cache import writing_to
+        from trainyard_plugins.data.reading import Reading
+
+        assert facts.lengths_file is not None
+        reading, cache = Reading(config, facts), facts.lengths_file.parent
+        with writing_to(cache), TemporaryFile(dir=cache) as spool:
+            lengths = asdict(reading.measure(spool))
+            write_json(facts.lengths_file, lengths | {"checksum": content_checksum(lengths)})
+            yield reading
+
+    @staticmethod
+    def prepare(config: Config, facts: DataFacts, reading: "Reading | None" = None) -> None:
         """Fills `facts.cache_folder`, in the launcher. Ranks never import the readers."""
         from trainyard_plugins.data.cache import fill_once
         from trainyard_plugins.data.preparation import write_rows
+        from trainyard_plugins.data.reading import Reading
 
         assert facts.cache_folder is not None
 
         def fill(draft: Path) -> None:
             try:
-                write_rows(config, facts, draft)
+                write_rows(config.data, reading or Reading(config, facts), draft)
             except Refused as error:
                 if config.data.kind != "chat" or not _holds_an_earlier_run(config.run.dir):
                     raise

@@ -46,7 +46,10 @@ def documents_of(data: Data, tokenizer: Tokenizer) -> Documents:
 def converted(
     convert: Callable[[Any, Notices], Iterable[T]], records: Iterable[Record], counts: RecordCounts
 ) -> Iterator[T]:
-    """Counts the records and what is noticed in them, and names the place of one that cannot be converted."""
+    """Counts the records and what is noticed in them, and names the place of one that cannot be converted.
+
+    A result that has the field `place` gets its record's.
+    """
     for record in records:
         counts.records += record.value.first if isinstance(record.value, Part) else 1
         notices: Notices = [(record.notice, "")] if record.notice else []
@@ -60,7 +63,8 @@ def converted(
         for notice, found in notices:
             counts.notices[notice] = counts.notices.get(notice, 0) + 1
             counts.first_notices.setdefault(notice, f"{found} at {record.place}".lstrip())
-        yield from results
+        for result in results:
+            yield result._replace(place=record.place) if hasattr(result, "place") else result  # type: ignore[attr-defined]
 
 
 def tokenizer_batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -128,8 +132,8 @@ class Conversations:
             return samples
 
         for batch in tokenizer_batches(converted(samples_of, records, counts)):
-            for words in sample_words(batch, self._tokenizer):
-                yield Segment(words, divisible=False)
+            for sample, words in zip(batch, sample_words(batch, self._tokenizer), strict=True):
+                yield Segment(words, divisible=False, place=sample.place)
 
 
 def sample_words(samples: "Sequence[Sample]", tokenizer: Tokenizer) -> Iterator[np.ndarray]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainyard.config.sections.data import Data
 from trainyard.plan.data import RecordCounts
 from trainyard_plugins.data.rows import COUNTED, PADDING, STARTS, WORD
 
@@ -19,57 +20,63 @@ class Segment(NamedTuple):
 
     words: np.ndarray
     divisible: bool
+    place: str = ""  # of its record, if it cannot be divided
 
 
 class Pair(NamedTuple):
     chosen: np.ndarray
     rejected: np.ndarray
+    place: str = ""
 
 
-def pack_pairs(pairs: Iterable[Pair], seq_len: int, packing: bool, counts: RecordCounts) -> Iterator[np.ndarray]:
+def needed_length(whole: Segment | Pair) -> int:
+    """Returns the data.seq_len that just holds it, or 0 if it has nothing to learn from."""
+    if isinstance(whole, Segment):
+        return max(len(_up_to_last_counted(whole.words)) - 1, 0)  # its last token is no input
+    has_answers = (whole.chosen & COUNTED).any() and (whole.rejected & COUNTED).any()
+    return len(whole.chosen) + len(whole.rejected) if has_answers else 0
+
+
+def pack_pairs(pairs: Iterable[Pair], data: Data, counts: RecordCounts) -> Iterator[np.ndarray]:
     """A row's last word is no input, so it stays padding: a reward is read from the last token of a side."""
-    whole = _Whole(seq_len + 1, packing, room=seq_len)
+    whole = _Whole(data.seq_len + 1, data.packing, room=data.seq_len)
     for pair in pairs:
-        kept = _truncate_pair(pair, seq_len, counts)
+        kept = _fitted_pair(pair, data, counts)
         if len(kept):
             yield from whole.add(kept)
     yield from whole.finish()
 
 
-def _truncate_pair(pair: Pair, room: int, counts: RecordCounts) -> np.ndarray:
-    """Returns both sides in one array. Each may take half of the room, and what the other leaves."""
-    if not all((side & COUNTED).any() for side in pair):
+def _fitted_pair(pair: Pair, data: Data, counts: RecordCounts) -> np.ndarray:
+    """Returns both sides in one array. If they are cut, each may take half of the room, and what the other leaves."""
+    length, room, sides = needed_length(pair), data.seq_len, (pair.chosen, pair.rejected)
+    if not length:
         counts.skipped += 1
         return pair.chosen[:0]
-    length = len(pair.chosen) + len(pair.rejected)
     counts.longest = max(counts.longest, length + 1)
     if length <= room:
-        return np.concatenate(pair)
-    sides = [side[: max(room // 2, room - len(other))] for side, other in (pair, pair[::-1])]
-    has_answers = all((side & COUNTED).any() for side in sides)
-    kept = np.concatenate(sides) if has_answers else pair.chosen[:0]
-    counts.truncated += 1
-    counts.dropped += not has_answers
-    counts.cut_tokens += length - len(kept)
+        return np.concatenate(sides)
+    cut = [side[: max(room // 2, room - len(other))] for side, other in (sides, sides[::-1])]
+    is_kept = data.overlong == "cut" and all((side & COUNTED).any() for side in cut)
+    kept = np.concatenate(cut) if is_kept else pair.chosen[:0]
+    _count_overlong(counts, length, len(kept), pair.place)
     return kept
 
 
-def pack(
-    pieces: Iterable[Segment], seq_len: int, packing: bool, keep_tail: bool, counts: RecordCounts
-) -> Iterator[np.ndarray]:
-    """Yields arrays of rows. Unless `keep_tail`, packed text that is too short for a last row is left over."""
-    flowing, whole = _Flowing(seq_len), _Whole(seq_len + 1, packing)
-    for words, divisible in pieces:
-        if divisible:
-            if not packing and words[0] & STARTS:
+def pack(pieces: Iterable[Segment], data: Data, counts: RecordCounts) -> Iterator[np.ndarray]:
+    """Yields arrays of rows."""
+    flowing, whole = _Flowing(data.seq_len), _Whole(data.seq_len + 1, data.packing)
+    for piece in pieces:
+        if piece.divisible:
+            if not data.packing and piece.words[0] & STARTS:
                 yield from flowing.finish()
-            yield from flowing.add(words)
+            yield from flowing.add(piece.words)
         else:
-            kept = _truncate(words, seq_len + 1, counts)
+            kept = _fitted(piece, data, counts)
             if len(kept):
                 yield from whole.add(kept)
     yield from flowing.full_rows()
-    if keep_tail or not packing:
+    if data.keep_tail or not data.packing:
         yield from flowing.finish()
     counts.left_over_tokens = max(flowing.size - 1, 0)
     yield from whole.finish()
@@ -81,17 +88,23 @@ def _up_to_last_counted(words: np.ndarray) -> np.ndarray:
     return words[: counted[-1] + 1 if len(counted) else 0]
 
 
-def _truncate(words: np.ndarray, width: int, counts: RecordCounts) -> np.ndarray:
-    words = _up_to_last_counted(words)
+def _fitted(piece: Segment, data: Data, counts: RecordCounts) -> np.ndarray:
+    words, width = _up_to_last_counted(piece.words), data.seq_len + 1
     counts.skipped += len(words) == 0
     counts.longest = max(counts.longest, len(words))
     if len(words) <= width:
         return words
-    kept = _up_to_last_counted(words[:width]).copy()
-    counts.truncated += 1
-    counts.dropped += len(kept) == 0
-    counts.cut_tokens += len(words) - len(kept)
+    kept = _up_to_last_counted(words[:width]).copy() if data.overlong == "cut" else words[:0]
+    _count_overlong(counts, len(words), len(kept), piece.place)
     return kept
+
+
+def _count_overlong(counts: RecordCounts, length: int, kept: int, place: str) -> None:
+    """Under data.overlong=refuse the record is left out too. The check then refuses, with these counts."""
+    counts.truncated += 1
+    counts.dropped += kept == 0
+    counts.cut_tokens += length - kept
+    counts.first_overlong = counts.first_overlong or place
 
 
 def _padded(documents: list[np.ndarray], width: int) -> np.ndarray:

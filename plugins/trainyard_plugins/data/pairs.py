@@ -22,6 +22,7 @@ class _Rendered(NamedTuple):
     text: str  # of one side, by which batches are measured
     samples: list[Sample]  # both sides, if they went through the chat template
     plain: TextPair | None
+    place: str = ""
 
 
 class Pairs:
@@ -42,9 +43,10 @@ class Pairs:
             of_texts = iter(self._tokenizer.encode(texts))
             for pair in batch:
                 if pair.plain:
-                    yield self._text_pair(pair.plain, next(of_texts), [next(of_texts), next(of_texts)])
+                    chosen, rejected = self._text_pair(pair.plain, next(of_texts), [next(of_texts), next(of_texts)])
                 else:
-                    yield Pair(next(of_chats), next(of_chats))
+                    chosen, rejected = next(of_chats), next(of_chats)
+                yield Pair(chosen, rejected, pair.place)
 
     def _render(self, value: Any, notices: Notices) -> list[_Rendered]:
         pair = pair_of(value, self._data, notices)
@@ -62,7 +64,7 @@ class Pairs:
             return []
         return [_Rendered(samples[0].text, list(map(_counted_to_the_end, samples)), None)]
 
-    def _text_pair(self, pair: TextPair, prompt: np.ndarray, sides: list[np.ndarray]) -> Pair:
+    def _text_pair(self, pair: TextPair, prompt: np.ndarray, sides: list[np.ndarray]) -> list[np.ndarray]:
         """A token that joins the prompt to an answer is the answer's. With no prompt, the common start is one."""
         opening, closing = self._tokenizer.opening, self._tokenizer.closing
         before = [] if sides[0][:1].tolist() == opening else opening
@@ -74,7 +76,7 @@ class Pairs:
         shared = min(shared, *(len(words) - 1 for words in documents))
         for words in documents:
             words[shared:] |= COUNTED
-        return Pair(*(started(words) if len(words) else words for words in documents))
+        return [started(words) if len(words) else words for words in documents]
 
 
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:

@@ -1,28 +1,20 @@
-"""Streams the user's files into the rows of a cache folder."""
+"""Streams the user's documents into the rows of a cache folder."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from trainyard.config.schema import Config
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
-from trainyard.host.hub import tokenizer_name
-from trainyard.plan.data import CACHE_FORMAT, HELD_OUT_ROWS, SMALL_BYTES, SUMMARY, TRAIN_ROWS, DataFacts, RecordCounts
+from trainyard.plan.data import CACHE_FORMAT, HELD_OUT_ROWS, SMALL_BYTES, SUMMARY, TRAIN_ROWS, RecordCounts
 from trainyard.storage import content_checksum, file_checksum, write_json
-from trainyard_plugins.data.documents import documents_of
 from trainyard_plugins.data.packing import pack, pack_pairs
-from trainyard_plugins.data.progress import reading_progress
-from trainyard_plugins.data.readers import read_records
-from trainyard_plugins.data.readers.plain import Part
-from trainyard_plugins.data.records import Record
+from trainyard_plugins.data.reading import Reading
 from trainyard_plugins.data.rows import COUNTED, PADDING, WORD, checksums_file, row_checksum
-from trainyard_plugins.data.tokenizers import Tokenizer, load_tokenizer
 
 # An epoch's shuffle takes eight bytes a sample on every rank.
 MOST_MIXED_SAMPLES = 1 << 28
@@ -51,40 +43,27 @@ class _RowFile:
         self.counts.counted_tokens += int(np.count_nonzero(rows[:, 1:] & COUNTED))
 
 
-def write_rows(config: Config, facts: DataFacts, folder: Path) -> None:
-    data = config.data
-    tokenizer = load_tokenizer(tokenizer_name(config), data.added_tokens)
-    documents, dataset = _documents(data, tokenizer), _dataset(data)
-    limit = data.max_records if config.has_effect("data.max_records") else None
+def write_rows(data: Data, reading: Reading, folder: Path) -> None:
+    if data.kind == "sample":
+        data = replace(data, packing=True, keep_tail=False)
+    pack_rows = pack_pairs if data.kind == "preference" else pack
     counts, source_rows = list[RecordCounts](), list[int]()
-    with ExitStack() as stack, reading_progress([*facts.files, *facts.held_out_files]) as advance:
+    with ExitStack() as stack:
         train, held_out = _RowFile(folder / TRAIN_ROWS, stack), _RowFile(folder / HELD_OUT_ROWS, stack)
-
-        def records_of(files: Sequence[Path], split: str | None) -> Iterator[Record]:
-            if dataset and split:
-                yield from dataset.records(split)
-            for file in files:
-                yield from read_records(file, data, advance)
-
-        def rows_of(records: Iterator[Record], keep_tail: bool) -> Iterator[np.ndarray]:
-            counts.append(RecordCounts())
-            packing = data.packing or data.kind == "sample"
-            if data.kind == "preference":
-                return pack_pairs(documents(records, counts[-1]), data.seq_len, packing, counts[-1])
-            return pack(documents(records, counts[-1]), data.seq_len, packing, keep_tail, counts[-1])
-
-        for files in facts.sources:
+        for source in stack.enter_context(closing(reading.sources())):
+            counts.append(source.counts)
+            if source.is_held_out:
+                for rows in pack_rows(source.documents, replace(data, keep_tail=True), source.counts):
+                    held_out.write(rows)
+                continue
             before = train.counts.rows
-            for rows in rows_of(_first(limit, records_of(files, data.split)), keep_tail=False):
+            for rows in pack_rows(source.documents, data, source.counts):
                 chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), data.eval_fraction)
                 train.write(rows[~chosen])
                 held_out.write(rows[chosen])
             source_rows.append(train.counts.rows - before)
-        if data.names_held_out and data.kind != "sample":
-            for rows in rows_of(records_of(facts.held_out_files, data.eval_split), keep_tail=True):
-                held_out.write(rows)
 
-    shares = list(zip(source_rows, _samples(source_rows, data.weights, facts.sources), strict=True))
+    shares = list(zip(source_rows, _samples(source_rows, data.weights, reading.facts.sources), strict=True))
     if any(rows != samples for rows, samples in shares):
         train.digest.update(repr(shares).encode())
     sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
@@ -92,11 +71,11 @@ def write_rows(config: Config, facts: DataFacts, folder: Path) -> None:
         "data": {
             "samples": sum(samples for _, samples in shares),
             "held_out_samples": held_out.counts.rows,
-            "vocab": tokenizer.vocab,
+            "vocab": reading.tokenizer.vocab,
             "digest": train.digest.hexdigest(),
-            "stop_tokens": documents.stop_tokens() if data.has_messages else [],
-            "pad_token": getattr(documents, "pad_token", None),
-            "revision": dataset and dataset.commit,
+            "stop_tokens": reading.documents.stop_tokens() if data.has_messages else [],
+            "pad_token": getattr(reading.documents, "pad_token", None),
+            "revision": reading.dataset and reading.dataset.commit,
             "format": CACHE_FORMAT,
         },
         "sizes": sizes,
@@ -107,32 +86,6 @@ def write_rows(config: Config, facts: DataFacts, folder: Path) -> None:
         "held_out": asdict(held_out.counts),
     }
     write_json(folder / SUMMARY, summary | {"checksum": content_checksum(summary)})
-
-
-def _documents(data: Data, tokenizer: Tokenizer) -> Any:
-    if data.kind != "preference":
-        return documents_of(data, tokenizer)
-    from trainyard_plugins.data.pairs import Pairs  # jinja2 is slow to import
-
-    return Pairs(data, tokenizer)
-
-
-def _dataset(data: Data) -> Any:
-    if not data.dataset or data.kind == "sample":
-        return None
-    from trainyard_plugins.data.readers.hub import NamedDataset  # datasets is an extra
-
-    return NamedDataset(data)
-
-
-def _first(count: int | None, records: Iterator[Record]) -> Iterator[Record]:
-    """A file of plain text or of bare tokens is one record, which comes in parts."""
-    seen = 0
-    for record in records:
-        yield record
-        seen += record.value.last if isinstance(record.value, Part) else 1
-        if seen == count:
-            return
 
 
 def _held_out(first: int, count: int, fraction: float) -> np.ndarray:

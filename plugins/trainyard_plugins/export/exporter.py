@@ -20,17 +20,18 @@ from trainyard_plugins.training.unsplit import unsplit_model
 class Exported:
     step: int
     parameters: int
+    dtype: str
     load_with: str
 
 
-def export(plan: Plan, source: Path, out: Path, dtype: str, adapter: bool, shard_bytes: int) -> Exported:
+def export(plan: Plan, source: Path, out: Path, dtype: str | None, adapter: bool, shard_bytes: int) -> Exported:
     """`source` and `out` are absolute: the Plan's own paths start where the run was started."""
-    converted = Converter(dtype)
     auto_class = "AutoModelForSequenceClassification" if plan.config.task.is_reward else "AutoModelForCausalLM"
     load_with = f"transformers.{auto_class}.from_pretrained({str(out)!r})"
     try:
         with chdir(plan.working_dir if Path(plan.working_dir).is_dir() else "."), _filling(out) as draft:
             checkpoint = open_intact(source)
+            converted = Converter(dtype) if dtype else _as_in_source(plan, adapter)
             if plan.config.model.is_custom:
                 write_shards(draft, converted(_own_tensors(plan, checkpoint)), shard_bytes)
                 parameters = converted.elements
@@ -41,7 +42,15 @@ def export(plan: Plan, source: Path, out: Path, dtype: str, adapter: bool, shard
                 parameters = write_model(plan, checkpoint, draft, converted, adapter, shard_bytes)
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"The export to {out} failed, and was removed: {error}.") from error
-    return Exported(checkpoint.progress["step"], parameters, load_with)
+    return Exported(checkpoint.progress["step"], parameters, converted.dtype, load_with)
+
+
+def _as_in_source(plan: Plan, adapter: bool) -> Converter:
+    if adapter or not (plan.config.model.repository and plan.config.model.pretrained):  # PEFT keeps adapters in fp32
+        return Converter("fp32")
+    from trainyard_plugins.export.published_form import published_dtypes  # transformers is an extra
+
+    return Converter(*published_dtypes(plan))
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Gives trained tensors the names and the form that they have in the files at model.path."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +10,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trainyard.errors import Refused, RunFailed
 from trainyard.plan import Plan
+from trainyard_plugins.base.dtypes import DTYPES
+from trainyard_plugins.models.hf.architecture import read_config
 from trainyard_plugins.models.hf.published_weights import PublishedWeights
 from trainyard_plugins.models.weights.pretrained import WeightFiles
 
@@ -68,3 +72,17 @@ def published_files(plan: Plan) -> WeightFiles | None:
         return WeightFiles(asked.repository)
     except Refused:
         return None
+
+
+def published_dtypes(plan: Plan) -> tuple[str, dict[str, str]]:
+    """Returns the format of most of the pretrained weights, and each tensor that is kept in a wider one."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    files = published_files(plan)
+    if files is None:
+        return names.get(read_config(plan.config.model.repository or "").dtype, "fp32"), {}
+    stored = {name: names[dtype] for name, dtype in files.dtypes().items() if dtype in names}
+    elements = Counter[str]()
+    for name, shape in files.shapes.items():
+        elements[stored.get(name, "bf16")] += math.prod(shape)  # quantised weights are computed in bf16
+    usual = max(elements, key=elements.__getitem__)
+    return usual, {name: dtype for name, dtype in stored.items() if dtype == "fp32" != usual}

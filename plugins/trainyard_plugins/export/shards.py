@@ -1,7 +1,7 @@
 """Writes tensors to safetensors files as they come, holding one file's worth at a time."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -16,12 +16,12 @@ from trainyard_plugins.base.dtypes import DTYPES
 class Converter:
     """Gives tensors the format and the memory of their own that a file needs, and counts their elements."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype, self.elements = dtype, 0
+    def __init__(self, dtype: str, exceptions: Mapping[str, str] | None = None) -> None:
+        self.dtype, self.exceptions, self.elements = dtype, exceptions or {}, 0
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            dtype = DTYPES[self.dtype] if tensor.is_floating_point() else tensor.dtype
+            dtype = DTYPES[self.exceptions.get(name, self.dtype)] if tensor.is_floating_point() else tensor.dtype
             converted = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
             if dtype == torch.float16 and (converted.isinf() & tensor.isfinite()).any():
                 raise Refused(f"{name} holds values that are too large for fp16. Use --dtype bf16.")

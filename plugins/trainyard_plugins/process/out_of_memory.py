@@ -9,10 +9,14 @@ from trainyard.plan import Plan
 from trainyard.runs.folder import RunFolder
 from trainyard.units import format_bytes
 
+# Of the host's allocator, and of libraries that ask the driver for memory themselves.
+_WORDS = ("DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_hosts = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_hosts or type(error).__name__ == "OutOfMemoryError"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDS)
 
 
 def describe_out_of_memory(error: BaseException, plan: Plan, folder: RunFolder, rank: int) -> str:
@@ -36,7 +40,10 @@ def _real_use(plan: Plan) -> str:
         return f"Its process had reached {format_bytes(peak)}"
     import torch
 
-    free, total = torch.cuda.mem_get_info()
+    try:
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError:  # there was no room even for CUDA's context
+        return "Its GPU is full"
     tensors, reserved = torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()
     return (
         f"Its tensors had reached {format_bytes(tensors)} of the GPU's {format_bytes(total)}, with "

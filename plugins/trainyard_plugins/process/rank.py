@@ -18,7 +18,7 @@ from typing import NoReturn
 from trainyard.errors import TrainyardError
 from trainyard.plan import Plan
 from trainyard.registry import load_plugin
-from trainyard.runs.failures import Blame, record_failure
+from trainyard.runs.failures import Blame, Cause, record_failure
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.signals import STOP_SIGNALS
 from trainyard_plugins.process.out_of_memory import describe_out_of_memory, is_out_of_memory
@@ -101,6 +101,13 @@ def lost_a_peer(error: BaseException) -> bool:
     return type(error).__name__ == "DistNetworkError" or (is_torchs and any(t in str(error) for t in _PEER_ERRORS))
 
 
+def cause_of(error: BaseException) -> Cause | None:
+    if is_out_of_memory(error):
+        return Cause.MEMORY
+    is_compilers = type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton"))
+    return Cause.COMPILER if is_compilers else None
+
+
 def describe(error: BaseException, folder: RunFolder, rank: int) -> tuple[str, int]:
     """Returns the message for the user, and the exit code."""
     if isinstance(error, TrainyardError):
@@ -118,7 +125,7 @@ def fail(error: BaseException, folder: RunFolder, rank: int) -> NoReturn:
     message, exit_code = describe(error, folder, rank)
     blame = Blame.LOST_PEER if lost_a_peer(error) else Blame.RAISED
     with suppress(OSError):
-        record_failure(folder, f"rank-{rank}", blame, message, exit_code)
+        record_failure(folder, f"rank-{rank}", blame, message, exit_code, cause_of(error))
     with suppress(OSError):
         traceback.print_exception(error)
     if blame is Blame.LOST_PEER:

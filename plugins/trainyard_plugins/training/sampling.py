@@ -40,8 +40,11 @@ class Sampler:
         self.tokenizer = load_tokenizer(tokenizer_name(config), config.data.added_tokens)
         self.stops = {*plan.data.stop_tokens, *self.tokenizer.closing}
         self.prompts = {prompt: self._tokens(prompt) for prompt in config.train.sample_prompts}
-        if not all(0 < len(tokens) < config.data.seq_len for tokens in self.prompts.values()):
-            raise Refused("Each of train.sample_prompts must have a token, and fewer than data.seq_len. Change it.")
+        # All of an answer's passes have one shape, which every layout can split. It may be longer than a sequence.
+        self.unit = ALIGNMENT * trainer.mesh.context.size * trainer.mesh.tensor.size
+        self.widest = max(config.data.seq_len, (plan.shape.context if plan.shape else 0) // self.unit * self.unit)
+        if not all(0 < len(tokens) < self.widest for tokens in self.prompts.values()):
+            raise Refused(f"Each of train.sample_prompts must have a token, and fewer than {self.widest}. Change it.")
 
     def _tokens(self, prompt: str) -> list[int]:
         plan = self.trainer.plan
@@ -82,10 +85,8 @@ class Sampler:
 
     def _answer(self, prompt: list[int], greedy: _Greedy) -> str:
         config, mesh = self.trainer.plan.config, self.trainer.mesh
-        most = min(len(prompt) + config.train.sample_tokens, config.data.seq_len)
-        # All of its passes have one shape, which every layout can split.
-        unit = ALIGNMENT * mesh.context.size * mesh.tensor.size
-        width, tokens = min(-(-most // unit) * unit, config.data.seq_len), list(prompt)
+        most = min(len(prompt) + config.train.sample_tokens, self.widest)
+        width, tokens = min(-(-most // self.unit) * self.unit, self.widest), list(prompt)
         while len(tokens) < most:
             self.trainer.forward([_row(tokens, width)])
             token = mesh.host_world.gather(greedy.token)[-1]  # the last rank is on the last stage

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainyard.config.keys import LEARNING, OPERATIONAL, KeyInfo, Needs, key
+from trainyard.config.keys import LEARNING, OPERATIONAL, KeyInfo, Needs, chosen, key
 
 BUILT_IN_KINDS = ("sample", "text", "chat", "tokens", "preference")
 
@@ -17,6 +17,8 @@ TEMPLATED = _kinds("chat", "preference")
 MIXED = Needs("a list in data.path", lambda c: FROM_FILES.holds(c) and len(c.data.paths) > 1)
 DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset)
 OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
+# What a file may hold that preparation cannot pass on to the model.
+Missing = Literal["reasoning", "tools", "answers", "inputs", "marks", "roles", "fields", "files", "quotes"]
 Paths = str | tuple[str, ...] | None
 
 
@@ -48,7 +50,19 @@ class Data:
     token_dtype: Literal["uint16", "uint32"] | None = key(
         None, "The type of the tokens in .bin files.", OPERATIONAL, _kinds("tokens")
     )
-    seq_len: int = key(64, "Tokens in a sequence.", LEARNING, at_least=1)
+    seq_len: int = chosen(64, "Tokens in a sequence.", LEARNING, at_least=1)
+    overlong: Literal["refuse", "drop", "cut"] = key(
+        "refuse", "What becomes of a record that no sequence holds.", LEARNING, _kinds("chat", "tokens", "preference")
+    )
+    keep_tail: bool = key(
+        True,
+        "Pad the end of packed text into a last sequence; false leaves it over.",
+        LEARNING,
+        _kinds("text", "tokens"),
+    )
+    allow_missing: tuple[Missing, ...] = key(
+        (), "What you accept that the model is not shown or taught, though the files hold it.", OPERATIONAL, FROM_FILES
+    )
     packing: bool = key(True, "Fill each sequence with several records; false pads each one.", LEARNING, FROM_FILES)
     tokenizer: str | None = key(
         None, "bytes, or a Hugging Face name or folder. Unset: the model's own, else bytes.", LEARNING, BUILT_IN
@@ -60,7 +74,7 @@ class Data:
         TEMPLATED,
     )
     split_turns: bool = key(
-        False, "A sample for each assistant turn that the template would otherwise rewrite.", LEARNING, _kinds("chat")
+        True, "A sample for each assistant turn that the template would otherwise rewrite.", LEARNING, _kinds("chat")
     )
     added_tokens: tuple[str, ...] = key(
         (), "Texts that each become one special token. The embedding grows to hold them.", LEARNING, BUILT_IN

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainyard.config.keys import LEARNING, Needs, key
+from trainyard.config.keys import LEARNING, Needs, chosen, key
 
 OURS = Needs("the built-in decoder or model=hf, without model._target_", lambda c: not c.model.is_custom)
 CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.model.is_custom)
@@ -75,7 +75,7 @@ class Model:
 class Lora:
     """Low-rank adapters, trained in place of the model's own weights."""
 
-    rank: int = key(0, "Rank of the adapters; 0 trains the model itself.", LEARNING, at_least=0)
+    rank: int = chosen(0, "Rank of the adapters; 0 trains the model itself.", LEARNING, at_least=0)
     alpha: float | None = key(None, "Adapters count alpha / rank times. Unset: 2 * rank.", LEARNING, ADAPTED, above=0)
     dropout: float = key(0.0, "Dropout on the adapters' input.", LEARNING, ADAPTED, at_least=0, below=1)
     targets: tuple[str, ...] = key(
@@ -85,7 +85,7 @@ class Lora:
         ADAPTED,
     )
     experts: bool = key(False, "Adapt the stacked matrices of a mixture's experts too.", LEARNING, ADAPTED)
-    modules: tuple[str, ...] = key(
+    modules: tuple[str, ...] = chosen(
         (), "Modules that train whole beside the adapters, such as embed_tokens and lm_head.", LEARNING, ADAPTED
     )
     init_from: str | None = key(None, "The folder of a PEFT adapter, whose training goes on.", LEARNING, ADAPTED)

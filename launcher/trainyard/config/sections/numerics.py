@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, key
+from trainyard.config.keys import LEARNING, OPERATIONAL, Needs, chosen, key
 
 # What precision.half_ops and precision.fp32_ops may name.
 CASTABLE_OPS = (
@@ -32,7 +32,7 @@ class LossScale:
 class Precision:
     """The number formats of weights, activations and gradients."""
 
-    dtype: Literal["fp32", "bf16", "fp16"] = key("fp32", "The format that the model computes in.", LEARNING)
+    dtype: Literal["fp32", "bf16", "fp16"] = chosen("fp32", "The format that the model computes in.", LEARNING)
     level: Literal["O1", "O2"] = key(
         "O2", "O1: fp32 weights, cast for each op. O2: half weights, fp32 masters.", LEARNING, HALF
     )
@@ -40,7 +40,7 @@ class Precision:
     fp8: Literal["none", "tensorwise", "rowwise"] = key(
         "none", "On top of bf16, linear layers multiply in fp8, with a scale for each tensor or each row.", LEARNING
     )
-    main_grad: bool = key(False, "Accumulate and reduce gradients in fp32.", LEARNING, O2)
+    main_grad: bool = chosen(False, "Accumulate and reduce gradients in fp32.", LEARNING, O2)
     delay_scale: bool = key(False, "Divide by the accumulation count once, after the reduction.", LEARNING, HALF)
     half_ops: tuple[str, ...] = key((), "Ops to run in half precision, beyond torch's autocast.", LEARNING, O1)
     fp32_ops: tuple[str, ...] = key((), "Ops to run in fp32, beyond torch's autocast.", LEARNING, O1)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Required, TypedDict
 
-from trainyard.config.keys import LAYOUT, LEARNING, Needs, key
+from trainyard.config.keys import LAYOUT, LEARNING, Needs, chosen, key
 
 BUILT_IN = ("adamw", "lion", "muon", "sgd")
 OURS = Needs("optimizer._target_ unset", lambda c: not c.optimizer._target_)
@@ -32,8 +32,8 @@ class Optimizer:
     kind: str = key("adamw", "The optimizer plugin: adamw, lion, muon, sgd, or an installed one.", LEARNING, OURS)
     _target_: str | None = key(None, "The import path of a torch.optim.Optimizer class.", LEARNING)
     args: dict[str, Any] = key({}, "Its keyword arguments, besides lr and weight_decay.", LEARNING, OWN)
-    lr: float = key(3e-4, "The peak learning rate.", LEARNING, above=0)
-    weight_decay: float = key(0.01, "Decay of matrices. Biases and norm gains have none.", LEARNING, at_least=0)
+    lr: float = chosen(3e-4, "The peak learning rate.", LEARNING, above=0)
+    weight_decay: float = chosen(0.01, "Decay of matrices. Biases and norm gains have none.", LEARNING, at_least=0)
     groups: tuple[Group, ...] = key(
         (),
         "Parameters with their own peak rate and decay, as in [{pattern:embed,lr:1e-4,weight_decay:0}]. A pattern is "
@@ -42,7 +42,7 @@ class Optimizer:
         LEARNING,
         at_least=0,
     )
-    betas: tuple[float, float] = key(
+    betas: tuple[float, float] = chosen(
         (0.9, 0.999),
         "Decay rates of the moving averages. Under muon, those of its AdamW part.",
         LEARNING,
@@ -51,9 +51,9 @@ class Optimizer:
         below=1,
     )
     eps: float = key(1e-8, "Added to the denominator.", LEARNING, _optimizer("adamw", "muon"), above=0)
-    momentum: float = key(
+    momentum: float = chosen(
         0.0,
-        "Decay rate of the velocity. optimizer=muon sets 0.95.",
+        "Decay rate of the velocity.",
         LEARNING,
         _optimizer("muon", "sgd"),
         at_least=0,

@@ -12,8 +12,12 @@ class Sweep:
     """How `trainyard sweep` runs its points. Its folder is run.dir."""
 
     params: dict[str, Any] = key({}, "For a file: keys or groups, each with a list or a sweep of values.", OPERATIONAL)
-    metric: str = key("loss", "The field of metrics.jsonl whose last value ranks the points.", OPERATIONAL)
-    goal: Literal["min", "max"] = key("min", "Which end of the metric is best.", OPERATIONAL)
+    metric: str | None = key(
+        None, "The field of metrics.jsonl that ranks the points. Unset: eval_loss, else loss.", OPERATIONAL
+    )
+    goal: Literal["min", "max"] | None = key(
+        None, "Which end of the metric is best. Unset: max for an accuracy, a margin or a speed, else min.", OPERATIONAL
+    )
     concurrency: int | None = key(
         None, "Most points at a time. Unset: what the devices or hosts allow, or 8 in a queue.", OPERATIONAL, at_least=1
     )

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, Needs, key
+from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, Needs, chosen, key
 
 PREFERENCE_TASKS = ("dpo", "reward")
 _BUILT_IN_TASKS = ("causal_lm", "classification", *PREFERENCE_TASKS)
@@ -76,23 +76,23 @@ class TaskConfig:
 class Train:
     """The course of the run."""
 
-    steps: int = key(
+    steps: int = chosen(
         100,
         "Steps to run. A resume may raise it.",
         LEARNING,
         Needs("train.epochs unset", lambda c: c.train.epochs is None),
         at_least=1,
     )
-    epochs: float | None = key(
+    epochs: float | None = chosen(
         None, "Passes over the data, in place of train.steps. A resume may raise it.", LEARNING, above=0, at_most=1e6
     )
     seed: int = key(0, "Decides initial weights, sample order and dropout.", LEARNING, at_least=0, below=2**32)
-    recompute: bool | Literal["selective"] = key(
+    recompute: bool | Literal["selective"] = chosen(
         False,
         "Recompute each block in backward, to save memory. selective keeps its matrix products and attention.",
         LAYOUT,
     )
-    compile: bool = key(False, "Run each block through torch.compile.", LAYOUT)
+    compile: bool = chosen(False, "Run each block through torch.compile.", LAYOUT)
     on_spike: Literal["warn", "rollback", "stop"] = key(
         "warn",
         "What follows a loss or gradient norm far outside its recent range. rollback goes back to the last "
@@ -109,7 +109,7 @@ class Train:
     eval_every: int = key(
         0, "Steps between evaluations on held-out data, besides the one at the end.", OPERATIONAL, at_least=0
     )
-    evals_per_epoch: int = key(0, "Further evaluations, spread evenly over each epoch.", OPERATIONAL, at_least=0)
+    evals_per_epoch: int = chosen(0, "Further evaluations, spread evenly over each epoch.", OPERATIONAL, at_least=0)
     patience: int | None = key(
         None, "End the run after so many evaluations in a row with no lower held-out loss.", OPERATIONAL, at_least=1
     )
@@ -130,9 +130,13 @@ class Train:
 class CheckpointConfig:
     """A checkpoint is also written at the end of a run, and when it is asked to stop."""
 
-    every: int = key(500, "Steps between checkpoints; 0 is none in between.", OPERATIONAL, at_least=0)
+    every: int = chosen(500, "Steps between checkpoints; 0 is none in between.", OPERATIONAL, at_least=0)
+    minutes: float = chosen(
+        30.0, "The longest time between checkpoints; 0 leaves it to the steps.", OPERATIONAL, at_least=0, at_most=1e6
+    )
     per_epoch: int = key(0, "Further checkpoints, spread evenly over each epoch.", OPERATIONAL, at_least=0)
-    keep: int = key(2, "How many of the newest to keep, besides the best.", OPERATIONAL, at_least=1)
+    keep: int = chosen(2, "How many of the newest to keep, besides the best and milestones.", OPERATIONAL, at_least=1)
+    keep_every: int = key(0, "Steps between milestones: checkpoints that are never removed.", OPERATIONAL, at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)

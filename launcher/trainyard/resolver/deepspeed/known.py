@@ -56,4 +56,4 @@ def typed_value(name: str, value: Any) -> Any:
     bounds = {"at_least": 0} | {bound: entry[bound] for bound in ("at_least", "above", "at_most") if bound in entry}
     if type(value) in (int, float) and value > LARGEST_WHOLE:  # 1e14 is how people write "no limit"
         value = LARGEST_WHOLE
-    return convert(value, _TYPES[entry.get("type", "bool")], KeyInfo("", LAYOUT, None, **bounds))
+    return convert(value, _TYPES[entry.get("type", "bool")], KeyInfo("", LAYOUT, None, False, **bounds))

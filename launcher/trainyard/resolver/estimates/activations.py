@@ -1,7 +1,10 @@
 """What forward keeps for backward, counted tensor by tensor as the models compute them."""
 
 import math
+from dataclasses import replace
 
+from trainyard.config.sections.numerics import Precision
+from trainyard.plan import Degrees
 from trainyard.plan.attention import TILED, tile_queries
 from trainyard.plan.shape import loss_chunk_tokens
 from trainyard.plan.survey import EAGER
@@ -9,6 +12,8 @@ from trainyard.resolver.estimates.fp8 import fp8_parameters, rounding_bytes
 from trainyard.resolver.estimates.workload import FP32, Share, Workload
 
 TILE_COPIES = 4
+ONE_RANK = Degrees(dp=1, tp=1, pp=1, ep=1)
+PURE = {"fp32": Precision(dtype="fp32"), "bf16": Precision(dtype="bf16")}
 INNER_TENSORS = {"gpt2": 2, "gpt_neox": 2, "gpt_oss": 7}  # that an MLP keeps, where they are not 4
 
 
@@ -84,6 +89,23 @@ def _mlp(work: Workload) -> int:
 
 def block_bytes(work: Workload) -> int:
     """Returns what one block keeps for one micro-batch."""
+    return int(work.tokens * _counted(work) * _measured_over_counted(work))
+
+
+def _measured_over_counted(work: Workload) -> float:
+    """A Hugging Face family was measured whole, on one rank. The count says how the layout and LoRA change that."""
+    dtype = "fp32" if work.precision.dtype == "fp32" else "bf16"
+    if work.is_built_in or not (work.survey and dtype in work.survey.kept):
+        return 1
+    per_token, per_pair = work.survey.kept[dtype]
+    as_measured = replace(
+        work, degrees=ONE_RANK, stream_parts=1, precision=PURE[dtype], on_gpu=False, adapters=0, dropout=False
+    )
+    return (per_token + per_pair * work.seq_len) / _counted(as_measured)
+
+
+def _counted(work: Workload) -> float:
+    """Returns the bytes for each token."""
     shape = work.shape
     fused_qkv = shape.mlp_matrices == 2
     parts = work.stream_parts
@@ -92,7 +114,7 @@ def block_bytes(work: Workload) -> int:
         stream += 2 * _norm(work, 0) / parts
     if work.dropout:
         stream += 2 * (1 if work.on_gpu and parts == 1 else work.activation_bytes) / parts
-    return int(work.tokens * (stream * shape.hidden + _attention(work) + _mlp(work)))
+    return stream * shape.hidden + _attention(work) + _mlp(work)
 
 
 def _cast_weights(work: Workload, parameters: int) -> int:

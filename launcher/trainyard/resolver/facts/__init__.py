@@ -36,6 +36,8 @@ class Facts:
     timing: TimingFacts = field(default_factory=TimingFacts)
     adapter: Adapter | None = None  # what lora.init_from names
     own_data: OwnData | None = None  # only where train.epochs needs it
+    # What the search for a layout has found on these facts. The points of a sweep mostly ask the same.
+    searches: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 class Gatherer:
@@ -44,6 +46,7 @@ class Gatherer:
     def __init__(self, launching: bool = False) -> None:
         self.launching = launching
         self._seen: dict[Hashable, Any] = {}
+        self._searches: dict[str, Any] = {}
 
     def __call__(self, config: Config) -> Facts:
         tokenizer = tokenizer_name(config)
@@ -60,6 +63,7 @@ class Gatherer:
             own_data = self._once(gather_own_data, asked, json.dumps(config.cluster.env))
         return Facts(
             own_data=own_data,
+            searches=self._searches,
             machine=self._once(gather_machine),
             cluster=self._once(gather_cluster, config.cluster.kind, config.cluster.hosts, config.cluster.hostfile),
             launching=self.launching,

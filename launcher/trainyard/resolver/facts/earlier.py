@@ -9,6 +9,7 @@ from typing import Any
 
 from trainyard.errors import Refused
 from trainyard.plan.data import earlier_format_name
+from trainyard.plan.migration import migrated_plan
 from trainyard.runs.checkpoints import (
     BEST,
     OPTIMIZER_PREFIX,
@@ -19,7 +20,7 @@ from trainyard.runs.checkpoints import (
     verify_files,
     without_output_layer,
 )
-from trainyard.runs.folder import DEFAULT_PARENT, RunFolder
+from trainyard.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from trainyard.storage import read_json, read_json_if_intact
 
 VERIFIED_BYTES = 64 << 20  # the ranks share the reading of a larger checkpoint
@@ -28,10 +29,13 @@ VERIFIED_BYTES = 64 << 20  # the ranks share the reading of a larger checkpoint
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
     problem: str | None = None
+    holds_run: bool = False  # one that has the problem
     free_bytes: int = 0
     saved_step: int = 0  # of the newest checkpoint; 0 if there is nothing to resume
     learning: dict[str, Any] = field(default_factory=dict)  # of the earlier Plan
     earlier_cache_name: str | None = None  # of its tokens, if an earlier version's rules prepared them
+    plan: dict[str, Any] = field(default_factory=dict)  # as stored
+    has_fixed_defaults: bool = False  # the run, or the sweep that it belongs to, began before unset keys were chosen
 
 
 def gather_run(directory: str | None) -> RunFacts:
@@ -48,19 +52,29 @@ def gather_run(directory: str | None) -> RunFacts:
             return RunFacts(problem=f"{folder.path} is not a run folder, and its {foreign[0]} would be overwritten.")
         checkpoints = [] if directory is None else list_checkpoints(folder.checkpoints)
         if not checkpoints:
-            return RunFacts(free_bytes=free_bytes)
-        plan = read_json(folder.plan)
+            in_fixed_sweep = directory is not None and _is_of_sweep_with_fixed_defaults(folder.path)
+            return RunFacts(free_bytes=free_bytes, has_fixed_defaults=in_fixed_sweep)
+        stored = read_json(folder.plan)
+        plan = migrated_plan(stored)
         _require_one_intact([saved.path for saved in reversed(checkpoints)])
         return RunFacts(
             free_bytes=free_bytes,
             saved_step=checkpoints[-1].step,
             learning=plan["learning"],
             earlier_cache_name=earlier_format_name(plan),
+            plan=plan,
+            has_fixed_defaults="chosen" not in stored,
         )
     except (OSError, RuntimeError, ValueError, KeyError) as error:
-        return RunFacts(problem=f"The run folder cannot be read: {str(error)[:300]}.")
+        return RunFacts(problem=f"The run folder cannot be read: {str(error)[:300]}.", holds_run=True)
     except Refused as error:
-        return RunFacts(problem=str(error))
+        return RunFacts(problem=str(error), holds_run=True)
+
+
+def _is_of_sweep_with_fixed_defaults(path: Path) -> bool:
+    """Its points that are still to begin must learn as the others did. `path` is the sweep's folder or a point's."""
+    records = (read_json_if_intact(folder / SWEEP_FILE) for folder in (path, path.parent.parent))
+    return any(record and "axes" in record and not record.get("chooses") for record in records)
 
 
 def _verified_manifest(checkpoint: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from trainyard.plan.survey import Survey
 from trainyard.storage import cache_root, content_checksum, read_json_if_intact, write_json
 from trainyard.versions import installed, recorded_versions
 
-FORMAT = 3  # raise it when the same config would get another answer
+FORMAT = 4  # raise it when the same config would get another answer
 SURVEYOR = (sys.executable, "-P", "-m", "trainyard_plugins.models.hf.survey")
 MOST_SECONDS = 600
 

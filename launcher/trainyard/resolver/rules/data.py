@@ -1,6 +1,7 @@
 """The data files, and what became of them once they are prepared."""
 
 import io
+import math
 import posixpath
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from trainyard.plan.data_files import file_format
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.remote import is_remote
+from trainyard.resolver.rules.records import unless_allowed
 from trainyard.resolver.rules.rule import rule
 from trainyard.versions import install_command
 
@@ -23,18 +25,17 @@ def data_path(draft: Draft) -> Iterator[Problem]:
         return
     if data.kind == "sample" and data.paths:
         yield Problem(
-            "data=sample is the embedded text, and would ignore data.path.",
-            [{"data": "text"}, {"~data.path": None}],
+            "data=sample is the embedded text, and would ignore data.path. Choose data=text, chat or another.",
+            [{"data": found.likely_kind}] if found.likely_kind else [],
         )
     elif data.kind == "sample" and data.dataset:
         yield Problem(
             "data=sample is the embedded text, and would ignore data.dataset. Choose data=text, chat or preference.",
-            [{"~data.dataset": None}],
-            ("data.kind", "data.dataset"),
+            keys=("data.kind", "data.dataset"),
         )
     elif data.paths and data.dataset:
-        message = "data.path and data.dataset both name the data. To mix them, save the data set with save_to_disk."
-        yield Problem(message, [{"data.dataset": None}], ("data.path", "data.dataset"))
+        message = "data.path and data.dataset both name the data. Keep one or, to mix them, use save_to_disk."
+        yield Problem(message, keys=("data.path", "data.dataset"))
     elif data.kind != "sample" and not (data.paths or data.dataset):
         yield Problem(f"data={data.kind} needs data.path: a file, a folder or a glob. Or name a data.dataset.")
     elif found.problem:
@@ -61,19 +62,23 @@ def data_beside_run(draft: Draft) -> Iterator[Problem]:
             yield Problem(message, [{"run.dir": posixpath.join(directory, "run")}])
 
 
-@rule("files-passed-over", keys=("data.path",), severity=WARNING)
+@rule("files-passed-over", keys=("data.path", "data.allow_missing"))
 def files_passed_over(draft: Draft) -> Iterator[Problem]:
-    """A file's name decides how it is read. One that may be meant otherwise is named."""
+    """A file's name decides how it is read. One that may be meant otherwise is refused."""
     found = draft.facts.data
     if found.left_out:
-        yield Problem(
+        yield unless_allowed(
+            draft,
+            "files",
             f"{len(found.left_out)} file(s) in the data's folders are not read, such as {found.left_out[0]}: by its "
-            "name it holds no records. To read it as JSON lines, end its name in .jsonl, or list it in data.path."
+            "name it holds no records. To read it as JSON lines, end its name in .jsonl, or list it in data.path.",
         )
     if found.records_in_text:
-        yield Problem(
+        yield unless_allowed(
+            draft,
+            "files",
             f"{found.records_in_text} starts with a JSON record, and is learned as plain text, braces and all. "
-            "To learn its records' texts, end its name in .jsonl."
+            "To learn its records' texts, end its name in .jsonl.",
         )
 
 
@@ -95,21 +100,21 @@ def held_out_data(draft: Draft) -> Iterator[Problem]:
     elif data.dataset and data.eval_split and (data.eval_paths or data.eval_fraction or data.eval_split == data.split):
         yield Problem(
             "data.eval_split must differ from data.split, and be the only key that names held-out data.",
-            [{"data.eval_split": None}],
+            [{"data.eval_fraction": 0}],
             ("data.eval_split", "data.split", "data.eval_path", "data.eval_fraction"),
         )
     elif found.held_out_files and data.eval_fraction:
         yield Problem("data.eval_path and data.eval_fraction both name held-out data.", [{"data.eval_fraction": 0}])
-    elif data.holds_out and prepared and prepared.samples and not prepared.held_out_samples:
+    elif data.holds_out and prepared and prepared.samples and not (prepared.held_out_samples or _has_overlong(draft)):
         if data.eval_fraction:
             yield Problem(
                 f"A share of {data.eval_fraction:g} of {prepared.samples} sequence(s) is less than one. "
                 "Raise data.eval_fraction, or add data.",
-                [{"data.eval_fraction": 0}],
+                [{"data.eval_fraction": round(1 / prepared.samples, 4)}] if prepared.samples > 1 else [],
             )
         else:
             name = "data.eval_path" if data.eval_paths else "data.eval_split"
-            yield Problem(f"{name} gives no sample. {_why_no_sample(draft, -1)}", [{name: None}])
+            yield Problem(f"{name} gives no sample. {_why_no_sample(draft, -1)}")
 
 
 @rule("data-weights", keys=("data.path", "data.weights"))
@@ -117,10 +122,7 @@ def data_weights(draft: Draft) -> Iterator[Problem]:
     """A mixture has one weight for each entry of data.path."""
     data = draft.config.data
     if draft.facts.data.files and data.paths and data.weights and len(data.weights) != len(data.paths):
-        yield Problem(
-            f"There are {len(data.weights)} weight(s) for {len(data.paths)} path(s). Give one for each path.",
-            [{"data.weights": []}],
-        )
+        yield Problem(f"There are {len(data.weights)} weight(s) for {len(data.paths)} path(s). Give one for each path.")
 
 
 @rule("data-format", keys=("data.kind", "data.path"))
@@ -186,7 +188,7 @@ def tokenizer_path(draft: Draft) -> Iterator[Problem]:
     if found.problem and data.tokenizer:
         yield Problem(found.problem)
     elif found.folder and found.files.isdisjoint(TOKENIZER_FILES) and (data.tokenizer or found.config):
-        yield Problem(f"{found.folder} holds no tokenizer. Name one in data.tokenizer.", [{"data.tokenizer": "bytes"}])
+        yield Problem(f"{found.folder} holds no tokenizer. Name one in data.tokenizer.")
 
 
 @rule("added-tokens", keys=("data.added_tokens",))
@@ -228,10 +230,13 @@ def _why_no_sample(draft: Draft, source: int) -> str:
 def enough_data(draft: Draft) -> Iterator[Problem]:
     """The data must give one sample. With less than one global batch, a step sees samples twice."""
     data, found = draft.config.data, draft.facts.data
+    if _has_overlong(draft):
+        return
     if found.prepared:
         samples = found.prepared.samples
     elif found.most_tokens and data.packing and not data.weights:
-        samples = (found.most_tokens - 1) // data.seq_len
+        samples, tail = divmod(found.most_tokens - 1, data.seq_len)
+        samples += bool(tail and data.keep_tail and data.kind != "sample")
     else:
         return
     if samples == 0 and found.prepared and data.eval_fraction and found.prepared.held_out_samples:
@@ -244,29 +249,50 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
         yield Problem(
             f"The data gives {'' if found.prepared else 'at most '}{samples} sequence(s), "
             f"less than one global batch of {draft.global_size}.",
-            severity=WARNING,
+            severity=NOTE if draft.was_chosen("batch.global_size") and data.kind != "sample" else WARNING,
         )
 
 
-@rule("records-lost", keys=("data.path", "data.seq_len"), severity=WARNING)
-def records_lost(draft: Draft) -> Iterator[Problem]:
-    """A conversation longer than a sequence loses its end. A record with nothing to learn from is left out."""
-    found = draft.facts.data
-    if not found.prepared or not found.prepared.samples:
-        return
-    records, truncated, dropped, skipped = (
-        sum(getattr(counts, name) for counts in found.counts) for name in ("records", "truncated", "dropped", "skipped")
+def _has_overlong(draft: Draft) -> bool:
+    return draft.config.data.overlong == "refuse" and any(counts.truncated for counts in draft.facts.data.counts)
+
+
+@rule("overlong-records", keys=("data.path", "data.seq_len", "data.overlong"))
+def overlong_records(draft: Draft) -> Iterator[Problem]:
+    """A conversation or a pair stays in one sequence. It is cut or left out only if data.overlong says so."""
+    data, sources = draft.config.data, draft.facts.data.counts
+    records, split_off, overlong, dropped = (
+        sum(getattr(counts, name) for counts in sources) for name in ("records", "split_off", "truncated", "dropped")
     )
-    if truncated:
-        split_off = sum(counts.split_off for counts in found.counts)
-        among = f"{records + split_off:,} samples" if split_off else f"{records:,} records"
+    if not overlong:
+        return
+    among = f"{records + split_off:,} samples" if split_off else f"{records:,} records"
+    start = f"{overlong:,} of {among} are longer than a sequence"
+    longest, context = max(counts.longest for counts in sources) - 1, draft.context_length or math.inf
+    holds = f"data.seq_len={longest} would hold the longest."
+    if longest > context:
+        holds = f"The longest has {longest:,} tokens, and the model's context {context:,}."
+    if data.overlong == "refuse":
+        first = next((f"; the first is at {counts.first_overlong}" for counts in sources if counts.first_overlong), "")
         yield Problem(
-            f"{truncated:,} of {among} are longer than a sequence and lose their end"
-            + (f"; {dropped:,} of them keep no answer and are left out" if dropped else "")
-            + f". data.seq_len={max(counts.longest for counts in found.counts) - 1} would hold the longest."
+            f"{start}{first}. {holds} data.overlong=drop leaves them out, and data.overlong=cut learns their "
+            "beginnings, which do not teach the model to stop.",
+            [{"data.seq_len": longest}] if longest <= context else [],
         )
-    if skipped:
+    elif data.overlong == "drop":
+        yield Problem(f"{start}, and are left out. {holds}", severity=NOTE)
+    else:
+        left_out = f"; {dropped:,} of them keep no answer and are left out" if dropped else ""
+        yield Problem(f"{start} and lose their end{left_out}. {holds}", severity=NOTE)
+
+
+@rule("records-lost", keys=("data.path",), severity=WARNING)
+def records_lost(draft: Draft) -> Iterator[Problem]:
+    """A record with nothing to learn from is left out."""
+    records, skipped = (
+        sum(getattr(counts, name) for counts in draft.facts.data.counts) for name in ("records", "skipped")
+    )
+    if skipped and draft.samples:
         yield Problem(
-            f"{skipped:,} of {records:,} records are empty or have no answer to learn from, and are left out.",
-            keys=("data.path",),
+            f"{skipped:,} of {records:,} records are empty or have no answer to learn from, and are left out."
         )

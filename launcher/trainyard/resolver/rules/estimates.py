@@ -4,41 +4,38 @@ import math
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
-from trainyard.clusters.slurm.script import limit_seconds
 from trainyard.errors import did_you_mean, nearest
-from trainyard.host.gpus import BF16_CAPABILITY
 from trainyard.resolver.draft import Draft, with_values
+from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, steps_between_saves
 from trainyard.resolver.estimates.memory import COMFORTABLE, device_memory, host_memory
 from trainyard.resolver.estimates.room import device_room, host_room
 from trainyard.resolver.estimates.run_time import run_time
-from trainyard.resolver.estimates.state import checkpoint_bytes
-from trainyard.resolver.estimates.workload import Workload, moment_count
+from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Deferred, Problem
-from trainyard.resolver.job_needs import ample_save_seconds, is_queued, save_ahead_seconds
-from trainyard.resolver.layouts import OFFLOAD_KEYS, Layout, find_layouts
+from trainyard.resolver.job_needs import ample_save_seconds, training_seconds
+from trainyard.resolver.layouts import OFFLOAD_KEYS, SEARCHED_KEYS, find_layouts
 from trainyard.resolver.rules.rule import Rule, rule
-from trainyard.resolver.target import target_gpu
+from trainyard.resolver.target import is_before_ampere, target_gpu
 from trainyard.units import format_bytes, format_seconds
 
-ADVICE = "`trainyard plan` lists the layouts that fit."
 TOLERABLE_SLOWDOWN = 1.25  # that a fix may cost, against the fastest layout, for having fewer changes
 
 
 def _layouts_that_fit(draft: Draft) -> list[Changes]:
-    """Finds layouts that fit in this precision or, failing that, in half."""
+    """Finds the keys to change so that a layout fits, in this precision or, failing that, in half."""
     trials: list[tuple[Changes, Draft]] = [({}, draft)]
-    gpu = target_gpu(draft) if draft.config.precision.dtype == "fp32" else None
-    if gpu:
-        half = "bf16" if gpu.capability >= BF16_CAPABILITY else "fp16"
+    if draft.config.precision.dtype == "fp32" and target_gpu(draft):
+        half = "fp16" if is_before_ampere(draft) else "bf16"
         name = "precision.dtype" if draft.was_set("precision.dtype") else "precision"
         trials.append(({name: half}, with_values(draft, {"precision.dtype": half})))
     for also, trial in trials:
         if nearest_layouts := _nearest_fast_layouts(trial):
-            return [{**also, **layout.changes} for layout in nearest_layouts]
+            return [{**also, **changes} for changes in nearest_layouts if also or changes]
     return []
 
 
-def _nearest_fast_layouts(draft: Draft) -> list[Layout]:
+def _nearest_fast_layouts(draft: Draft) -> list[Changes]:
+    """What was chosen is left out of the changes, as it will be chosen again."""
     found = find_layouts(draft)
     fastest = next(found, None)
     if fastest is None:
@@ -47,18 +44,24 @@ def _nearest_fast_layouts(draft: Draft) -> list[Layout]:
     left_alone = ["sharding.overlap", "parallel.sequence", *(key for key in OFFLOAD_KEYS if not fastest.values[key])]
     left_alone += ["train.recompute"] if draft.config.train.recompute else []
     fast = [fastest]
-    for layouts in (found, find_layouts(draft, left_alone)):
+    for layouts in (found, find_layouts(draft, [name for name in left_alone if not draft.was_chosen(name)])):
         fast += takewhile(lambda layout: layout.seconds <= TOLERABLE_SLOWDOWN * fastest.seconds, islice(layouts, 40))
-    # The whole list of a layout's changes takes a while to find, so a part of it narrows the field.
-    fast.sort(key=lambda layout: sum(draft.config[name] != value for name, value in layout.values.items()))
-    distinct = {repr(layout.changes): layout for layout in fast[:12]}
-    return sorted(distinct.values(), key=lambda layout: (len(layout.changes), layout.seconds))[:3]
+    distinct: dict[str, Changes] = {}
+    for layout in sorted(fast, key=lambda layout: layout.seconds):
+        changes = {name: value for name, value in layout.changes_from(draft).items() if not draft.was_chosen(name)}
+        distinct.setdefault(repr(changes), changes)
+    return sorted(distinct.values(), key=len)[:3]
 
 
 def _overrun(draft: Draft, need: int, room: int, what: str) -> Problem:
     verdict = "more than" if need > room else "close to"
+    advice = "`trainyard plan` lists the layouts that fit."
+    if not any(name in draft.validated.given for name in (*SEARCHED_KEYS, *OFFLOAD_KEYS)):
+        advice = "No layout has more room. Add devices, or train less of the model with lora.rank."
+        if draft.was_chosen("data.seq_len") and draft.facts.data.lengths and draft.facts.data.lengths.whole:
+            advice += " Shorter sequences need data.overlong, as they would not hold every record."
     return Problem(
-        f"{what} about {format_bytes(need)}, {verdict} the {format_bytes(room)} that it has. {ADVICE}",
+        f"{what} about {format_bytes(need)}, {verdict} the {format_bytes(room)} that it has. {advice}",
         Deferred(lambda: _layouts_that_fit(draft)),
         severity=ERROR if need > room else WARNING,
     )
@@ -121,7 +124,7 @@ def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
     elif need.saving > COMFORTABLE * room:
         # State that is on the host already is copied only so that training can go on meanwhile.
         on_host = draft.device == "cpu" or draft.config.sharding.offload_optimizer
-        if draft.config.checkpoint.every or not on_host:
+        if draft.config.checkpoint.every or draft.config.checkpoint.minutes or not on_host:
             yield Problem(
                 f"Saving a checkpoint takes a node from about {format_bytes(need.training)} to "
                 f"{format_bytes(need.saving)}, and it has {format_bytes(room)}.",
@@ -134,13 +137,7 @@ def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
 @rule("disk-space", keys=("run.dir", "checkpoint.keep", "checkpoint.every"), waivable=True)
 def disk_space(draft: Draft) -> Iterator[Problem]:
     """A checkpoint holds fp32 weights and moments. The oldest is removed only once the newest is whole."""
-    draft.require("optimizer.kind")
-    settings, run = draft.config.checkpoint, draft.facts.run
-    trained = draft.adapter_parameters or draft.shape.parameters - draft.shape.counted_frozen
-    size = checkpoint_bytes(trained, moment_count(draft))
-    saves = -(-(draft.steps - run.saved_step) // (settings.every or draft.steps))
-    kept_already = min(settings.keep, -(-run.saved_step // (settings.every or draft.steps)))
-    count = min(saves, settings.keep + 1 - kept_already)
+    run, size, count = draft.facts.run, checkpoint_size(draft), checkpoints_to_come(draft)
     need = f"{format_bytes(count * size)} for {count} checkpoint{'s at once' if count > 1 else ''}"
     if run.problem or count <= 0:
         return
@@ -155,19 +152,23 @@ def disk_space(draft: Draft) -> Iterator[Problem]:
             fixes if room_for else [],
             severity=ERROR if count * size > run.free_bytes else WARNING,
         )
+    elif draft.was_chosen("checkpoint.every") and not draft.config.checkpoint.every:
+        yield Problem(
+            f"The disk has {format_bytes(run.free_bytes)} free, which holds one checkpoint of {format_bytes(size)}. "
+            "So the run saves only at its end, and a failure loses it all. Free some space, or choose another run.dir.",
+            severity=WARNING,
+        )
 
 
 @rule("time-limit", keys=("cluster.time", "checkpoint.every"), severity=WARNING, waivable=True)
 def time_limit(draft: Draft) -> Iterator[Problem]:
     """A job that ends before its first regular checkpoint has only the save at its time limit. If a node fails or
     that save is cut short, all of the job's steps are lost."""
-    config = draft.config
-    limit = limit_seconds(config.cluster.time or "UNLIMITED")
-    if not is_queued(draft) or limit is None or not config.has_effect("cluster.time"):
+    usable = training_seconds(draft)
+    if usable is None:
         return
-    usable, step = limit - save_ahead_seconds(draft), run_time(draft).step_seconds
-    left = draft.steps - draft.facts.run.saved_step
-    stretch = min(config.checkpoint.every or left, left)
+    step, left = run_time(draft).step_seconds, draft.steps - draft.facts.run.saved_step
+    stretch = min(steps_between_saves(draft), left)
     if not 0 < usable < stretch * step:
         return
     fitting = int(usable / step)

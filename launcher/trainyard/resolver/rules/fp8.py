@@ -175,6 +175,6 @@ def fp8_scales(draft: Draft) -> Iterator[Problem]:
 @rule("fp8-without-compile", keys=("precision.fp8", "train.compile"), severity=WARNING)
 def fp8_without_compile(draft: Draft) -> Iterator[Problem]:
     """Scaling and rounding an operand takes several passes over it, unless the compiler fuses them."""
-    if _applies(draft) and draft.device == "cuda" and not draft.config.train.compile:
+    if _applies(draft) and draft.device == "cuda" and not draft.config.train.compile and draft.was_set("train.compile"):
         message = "Uncompiled, rounding the operands to fp8 may take more time than the faster products save."
         yield Problem(message, [{"train.compile": True}])

@@ -95,9 +95,7 @@ def rocm(draft: Draft) -> Iterator[Problem]:
 @rule("model-dtype", keys=("precision.dtype", "model.path"), severity=WARNING)
 def model_dtype(draft: Draft) -> Iterator[Problem]:
     """A model trained in bf16 may have activations past 65,504. In fp16 they overflow, and no loss scale helps."""
-    found = draft.facts.model
-    saved = found and draft.config.model.pretrained and (found.config.get("dtype") or found.config.get("torch_dtype"))
-    if saved == "bfloat16" and draft.config.precision.dtype == "fp16":
+    if draft.saved_dtype == "bfloat16" and draft.config.precision.dtype == "fp16":
         name = "precision.dtype" if draft.was_set("precision.dtype") else "precision"
         yield Problem("These weights were saved in bf16, and may overflow in fp16.", [{name: "bf16"}, {name: "fp32"}])
 

@@ -63,7 +63,8 @@ def no_effect(draft: Draft) -> Iterator[Problem]:
         key = KEYS.get(name)
         if key and key.info.needs and draft.was_set(name) and not draft.config.has_effect(name):
             left_off = draft.config[name] in (False, None, ()) and draft.config[name] == key.default
-            if not left_off:
+            decided_the_batch = name == "batch.default_size" and draft.was_chosen("batch.global_size")
+            if not (left_off or decided_the_batch):
                 yield Problem(
                     f"{name} has no effect here. It needs {key.info.needs.text}.",
                     [{f"~{name}": None}],
@@ -98,4 +99,11 @@ def warmup_past_end(draft: Draft) -> Iterator[Problem]:
         yield Problem(
             f"The warm-up of {draft.warmup_steps} steps is longer than the run of {draft.steps}.",
             [{"schedule.warmup_steps": draft.steps // 20}, {"train.steps": draft.warmup_steps}],
+        )
+    elif draft.was_chosen("train.steps") and draft.steps == draft.warmup_steps and draft.config.data.kind != "sample":
+        yield Problem(
+            f"One epoch is shorter than the warm-up, so the run takes its {draft.steps} steps, and repeats the data. "
+            "Set train.epochs, or shorten the warm-up.",
+            [{"schedule.warmup_steps": None}],
+            severity=WARNING,
         )

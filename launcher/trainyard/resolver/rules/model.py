@@ -5,7 +5,7 @@ from typing import Any
 
 from trainyard.errors import did_you_mean, nearest
 from trainyard.host.weight_files import SAFETENSORS, leading_file
-from trainyard.plan.families import DECODER_FAMILIES, context_length, decoder_gaps, family_shape, quantization_method
+from trainyard.plan.families import DECODER_FAMILIES, decoder_gaps, family_shape, quantization_method
 from trainyard.plan.shape import names_layer
 from trainyard.plan.survey import PACKED, PACKED_ROUTES
 from trainyard.plan.trainable import lies_in
@@ -34,7 +34,10 @@ def model_path(draft: Draft) -> Iterator[Problem]:
     elif "model_type" not in found.config:
         yield Problem(f"{model.path} has no config.json that names a model_type, so it is not a model.")
     elif found.folder and model.pretrained and not leading_file(found.files):
-        yield Problem(f"{model.path} holds a config, but no weights in {SAFETENSORS}.", [{"model.pretrained": False}])
+        yield Problem(
+            f"{model.path} holds a config, but no weights in {SAFETENSORS}. Put them there or, to train from random "
+            "weights, set model.pretrained=false."
+        )
     elif model.pretrained and "adapter_config.json" in found.files:
         yield Problem(
             f"{model.path} holds an adapter beside the model. transformers would load both, and this run only the "
@@ -201,9 +204,8 @@ def experts_per_token(draft: Draft) -> Iterator[Problem]:
 @rule("context-length", keys=("data.seq_len",))
 def context_length_holds_sequence(draft: Draft) -> Iterator[Problem]:
     """A sequence may not be longer than the model's context: its positions would not exist."""
-    if draft.config.model.is_custom:
-        return
-    context = context_length(draft.model_settings) if draft.facts.model else draft.shape.context
+    draft.require("model.context")
+    context = draft.context_length
     if context and draft.config.data.seq_len > context:
         yield Problem(
             f"Sequences of {draft.config.data.seq_len} tokens are longer than the model's context of {context}.",
@@ -217,6 +219,7 @@ def tokenizer_fits_vocab(draft: Draft) -> Iterator[Problem]:
     """Every token that the tokenizer can give needs a row in the embedding."""
     if not draft.config.model.is_custom and draft.tokenizer_vocab > draft.shape.vocab:
         yield Problem(
-            f"The tokenizer has {draft.tokenizer_vocab:,} tokens, and the model only {draft.shape.vocab:,}.",
-            [{"data.tokenizer": None}, {"model.vocab": draft.tokenizer_vocab}, {"data.tokenizer": "bytes"}],
+            f"The tokenizer has {draft.tokenizer_vocab:,} tokens, and the model only {draft.shape.vocab:,}. "
+            "Name the model's own in data.tokenizer.",
+            [{"data.tokenizer": None}, {"model.vocab": draft.tokenizer_vocab}],
         )

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 from trainyard.config.sections.optimization import Group
 from trainyard.plan.groups import idle_groups
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.findings import WARNING, Changes, Problem
+from trainyard.resolver.findings import Changes, Problem
 from trainyard.resolver.rules import precision
 from trainyard.resolver.rules.rule import rule
 from trainyard.resolver.trained import Tensors, muon_tensors, trained_tensors
-
-MUON_MOMENTUM = 0.95
 
 
 @rule("optimizer-groups", keys=("optimizer.groups",))
@@ -74,11 +72,3 @@ def muon_has_matrices(draft: Draft) -> Iterator[Problem]:
             "No trained matrix is left for Muon.",
             [{"~optimizer.groups": None}, {"optimizer": "adamw", "~optimizer.kind": None}],
         )
-
-
-@rule("muon-momentum", keys=("optimizer.kind", "optimizer.momentum"), severity=WARNING)
-def muon_momentum(draft: Draft) -> Iterator[Problem]:
-    """optimizer=muon brings Muon's usual settings, and optimizer.kind=muon alone does not."""
-    optimizer = draft.config.optimizer
-    if optimizer.is_muon and not optimizer.momentum and not draft.was_set("optimizer.momentum"):
-        yield Problem("Muon would run without momentum.", [{"optimizer.momentum": MUON_MOMENTUM}])

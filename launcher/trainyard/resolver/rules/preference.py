@@ -17,7 +17,7 @@ def task_fits_data(draft: Draft) -> Iterator[Problem]:
     if task.compares_pairs and not has_pairs:
         yield Problem(
             f"task={task.kind} needs pairs: data=preference, with a file of them in data.path.",
-            [{"data": "preference"}, {"task": "causal_lm"}, {"task.kind": "causal_lm"}],
+            [{"data": "preference"}] if draft.facts.data.likely_kind == "preference" else [],
         )
     elif has_pairs and task.kind in ("causal_lm", "classification") and not task._target_:
         yield Problem(
@@ -32,8 +32,7 @@ def pairs_model(draft: Draft) -> Iterator[Problem]:
     if draft.config.task.compares_pairs and draft.config.model.is_custom:
         yield Problem(
             "A model of your own is not told where a document ends, so each rejected answer would see the chosen one. "
-            "Use the built-in decoder or model=hf.",
-            [{"model": "tiny", "~model._target_": None}, {"model": "tiny"}],
+            "Use the built-in decoder or model=hf."
         )
 
 
@@ -44,30 +43,24 @@ def reward_model(draft: Draft) -> Iterator[Problem]:
     if survey and config.task.is_reward and survey.has_classifier is False:
         yield Problem(
             f"transformers has no plain sequence classifier for a {draft.model_settings['model_type']} model, so no "
-            "reward model could be exported. Name a model of another family, or train this one with task=dpo.",
-            [{"task": "dpo"}, {"task.kind": "dpo"}],
+            "reward model could be exported. Name a model of another family, or train this one with task=dpo."
         )
     elif survey and survey.holds_classifier and not config.task.is_reward and not draft.shape.tied:
         yield Problem(
-            f"{config.model.path} is a sequence classifier, and has no output layer for tokens. Name a language model.",
-            [{"task": "reward"}],
+            f"{config.model.path} is a sequence classifier, and has no output layer for tokens. Name a language model, "
+            "or go on with task=reward."
         )
 
 
 @rule("pair-records", keys=("data.path",), severity=WARNING)
 def pair_records(draft: Draft) -> Iterator[Problem]:
-    """A pair is two different answers to one prompt. Whatever else may bear on its loss is reported."""
+    """A pair is two different answers to one prompt."""
     for count, first in noticed(draft, Notice.EQUAL_SIDES):
         yield Problem(f"{count} pair(s) have two equal sides, and teach nothing; the first is {first}. Remove them.")
     for count, first in noticed(draft, Notice.UNLIKE_PROMPTS):
         yield Problem(
             f"In {count} pair(s) the conversations part before an answer, so answers to unlike prompts are compared; "
             f"the first is {first}. Give both sides one prompt."
-        )
-    for count, first in noticed(draft, Notice.PAIR_FIELD):
-        yield Problem(
-            f"{count} field(s) of pairs have no effect; the first is {first}. Every pair counts alike, or not at all "
-            'with "weight": 0. Only data.as_chat=true adds an input or a context to the prompt.'
         )
 
 

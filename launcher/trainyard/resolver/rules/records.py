@@ -1,13 +1,27 @@
 """What preparation noticed in the records: what a chat template left out, and what a file holds that was not read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from trainyard.config.overrides import format_value
+from trainyard.config.sections.data import Missing
 from trainyard.plan.data import Notice
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.findings import NOTE, WARNING, Problem
+from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.rules.rule import rule
 
 _ANOTHER_TEMPLATE = "Name a template that shows them in data.chat_template."
+_ALLOWED_BY: dict[Notice, Missing] = {
+    Notice.DROPPED_REASONING: "reasoning",
+    Notice.DROPPED_CALL: "tools",
+    Notice.DROPPED_TOOL: "tools",
+    Notice.CALL_AS_TEXT: "tools",
+    Notice.DROPPED_ANSWER: "answers",
+    Notice.DROPPED_INPUT: "inputs",
+    Notice.PAIR_FIELD: "inputs",
+    Notice.UNFOLLOWED_MARK: "marks",
+    Notice.UNKNOWN_ROLE: "roles",
+    Notice.UNREAD_FIELD: "fields",
+}
 
 
 def noticed(draft: Draft, notice: Notice) -> Iterator[tuple[str, str]]:
@@ -17,9 +31,29 @@ def noticed(draft: Draft, notice: Notice) -> Iterator[tuple[str, str]]:
         yield f"{sum(counts.notices[notice] for counts in sources):,}", sources[0].first_notices[notice]
 
 
+def unless_allowed(draft: Draft, missing: Missing, message: str, fixes: Sequence[Changes] = ()) -> Problem:
+    """No offered command accepts a loss of the user's data, so the key is only named."""
+    allowed = draft.config.data.allow_missing
+    if missing in allowed:
+        return Problem(message, severity=NOTE)
+    # One value that covers every finding, as a second would replace the first.
+    noticed_too = [kind for notice, kind in _ALLOWED_BY.items() if any(noticed(draft, notice))]
+    accepted = format_value(list(dict.fromkeys([*allowed, *noticed_too, missing])))
+    return Problem(f"{message} To train all the same: 'data.allow_missing={accepted}'", fixes, severity=ERROR)
+
+
+def _refused(draft: Draft, notice: Notice, message: str, fixes: Sequence[Changes] = ()) -> Iterator[Problem]:
+    """`message` has places for the count and for the first that was found."""
+    for count, first in noticed(draft, notice):
+        yield unless_allowed(draft, _ALLOWED_BY[notice], message.format(count=count, first=first), fixes)
+
+
 @rule("template-rewrites-turns", keys=("data.chat_template", "data.split_turns"), severity=WARNING)
 def template_rewrites_turns(draft: Draft) -> Iterator[Problem]:
-    """Many chat templates keep the reasoning of the last turn alone. Some put no stop token after the earlier ones."""
+    """Many chat templates keep the reasoning of the last turn alone. Some put no stop token after the earlier ones.
+
+    Each such turn gets a sample of its own, unless you turn that off.
+    """
     for count, first in noticed(draft, Notice.STRIPPED):
         yield Problem(
             f"The chat template strips {count} reasoning trace(s) or other text(s) from earlier turns, so they are not "
@@ -37,65 +71,76 @@ def template_rewrites_turns(draft: Draft) -> Iterator[Problem]:
         )
 
 
-@rule("template-drops-text", keys=("data.chat_template", "data.path"), severity=WARNING)
+@rule("template-drops-text", keys=("data.chat_template", "data.path", "data.allow_missing"))
 def template_drops_text(draft: Draft) -> Iterator[Problem]:
     """Only what the chat template shows can be learned, and if it has generation blocks, only what they hold."""
     dropped = {
-        Notice.DROPPED_ANSWER: ("answer(s)", _ANOTHER_TEMPLATE),
-        Notice.DROPPED_CALL: (
-            "tool call(s)",
-            f"{_ANOTHER_TEMPLATE} Some show only one call a message, or none beside a content.",
-        ),
+        Notice.DROPPED_ANSWER: ("answer(s)", ""),
+        Notice.DROPPED_CALL: ("tool call(s)", " Some show only one call a message, or none beside a content."),
         Notice.DROPPED_REASONING: (
             "reasoning trace(s)",
-            f"{_ANOTHER_TEMPLATE} Some take reasoning only from reasoning_content, some only between <think> tags in "
-            "the content, and some only with enable_thinking in the record's chat_template_kwargs.",
+            " Some take reasoning only from reasoning_content, some only between <think> tags in the content, and "
+            "some only with enable_thinking in the record's chat_template_kwargs.",
         ),
     }
-    for notice, (things, fix) in dropped.items():
-        for count, first in noticed(draft, notice):
-            yield Problem(f"The chat template leaves {count} {things} out of the loss; the first is {first}. {fix}")
-    for count, first in noticed(draft, Notice.DROPPED_INPUT):
-        yield Problem(
-            f"The chat template leaves out {count} input(s) that answers may rest on; the first is {first}. "
-            f"{_ANOTHER_TEMPLATE}"
-        )
-    for count, first in noticed(draft, Notice.CALL_AS_TEXT):
-        yield Problem(
-            f"{count} function turn(s) are learned as plain answers; the first is {first}. Write each as JSON with a "
-            "name and arguments, and name a template that shows tool calls in data.chat_template."
-        )
+    for notice, (things, hint) in dropped.items():
+        start = f"The chat template leaves {{count}} {things} out of the loss; the first is {{first}}."
+        yield from _refused(draft, notice, f"{start} {_ANOTHER_TEMPLATE}{hint}")
+    for notice in (Notice.DROPPED_INPUT, Notice.DROPPED_TOOL):
+        start = "The chat template leaves out {count} input(s) that answers may rest on; the first is {first}."
+        yield from _refused(draft, notice, f"{start} {_ANOTHER_TEMPLATE}")
+    yield from _refused(
+        draft,
+        Notice.CALL_AS_TEXT,
+        "{count} function turn(s) are learned as plain answers; the first is {first}. Write each as JSON with a "
+        "name and arguments, and name a template that shows tool calls in data.chat_template.",
+    )
 
 
-@rule("record-fields", keys=("data.path",), severity=WARNING)
+@rule("record-fields", keys=("data.path", "data.allow_missing"))
 def record_fields(draft: Draft) -> Iterator[Problem]:
-    """A field that may bear on the loss is followed, or it is reported."""
-    for count, first in noticed(draft, Notice.UNREAD_FIELD):
-        yield Problem(
-            f"{count} field(s) that may bear on the loss have no effect; the first is {first}. Only the assistant's "
-            'messages are learned, each whole, or not at all with "weight": 0. Reasoning belongs in a message, '
-            "arguments for the template in chat_template_kwargs, and a system prompt in one place."
-        )
-    for count, first in noticed(draft, Notice.UNKNOWN_ROLE):
-        yield Problem(
-            f"{count} message(s) have an unknown role, and are not learned; the first is {first}. "
-            "Give those that should be learned the role assistant."
-        )
+    """A field that may bear on the loss is followed, or it is refused."""
+    yield from _refused(
+        draft,
+        Notice.UNFOLLOWED_MARK,
+        "{count} mark(s) cannot be followed; the first is {first}. Only the assistant's messages and pairs are "
+        'learned, each whole and alike, or not at all with "weight": 0.',
+    )
+    yield from _refused(
+        draft,
+        Notice.UNREAD_FIELD,
+        "{count} field(s) that may bear on the loss have no effect; the first is {first}. Reasoning belongs in a "
+        "message, arguments for the template in chat_template_kwargs, and a system prompt in one place.",
+    )
+    yield from _refused(
+        draft,
+        Notice.PAIR_FIELD,
+        "{count} field(s) of pairs have no effect; the first is {first}. Only data.as_chat=true adds an input or a "
+        "context to the prompt.",
+        [{"data.as_chat": True}],
+    )
+    yield from _refused(
+        draft,
+        Notice.UNKNOWN_ROLE,
+        "{count} message(s) have an unknown role, and are not learned; the first is {first}. "
+        "Give those that should be learned the role assistant.",
+    )
     for count, first in noticed(draft, Notice.NULL_ARGUMENT):
         yield Problem(
             f"{count} record(s) teach tool calls with null arguments that no tool of theirs declares; the first is "
-            f"{first}. Parquet adds such nulls, and a copy as JSON keeps them. Name the Parquet file, or remove them."
+            f"{first}. Parquet adds such nulls, and a copy as JSON keeps them. Name the Parquet file, or remove them.",
+            severity=WARNING,
         )
 
 
-@rule("quoted-cells", keys=("data.path", "data.quoted"), severity=WARNING)
+@rule("quoted-cells", keys=("data.path", "data.quoted"))
 def quoted_cells(draft: Draft) -> Iterator[Problem]:
     """Some programs quote the cells of a TSV file, and some write them as they are. A file need not show which."""
     for _, first in noticed(draft, Notice.QUOTED_CELL):
         yield Problem(
-            f"A cell in double quotes is read as what is between them, over line breaks too; the first is {first}. "
-            "If the quotes are part of the text, set data.quoted=false. data.quoted=true keeps this reading.",
-            [{"data.quoted": True}],
+            f"A cell in double quotes may be what is between them, over line breaks too; the first is {first}. "
+            "Set data.quoted=true for that reading, or data.quoted=false if the quotes are part of the text.",
+            severity=NOTE if "quotes" in draft.config.data.allow_missing else ERROR,
         )
 
 

@@ -7,7 +7,7 @@ from trainyard.config.schema import KEYS
 from trainyard.plan.shape import SCORE, decoder_tensors
 from trainyard.plan.trainable import freezes
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.findings import NOTE, Problem
+from trainyard.resolver.findings import NOTE, Changes, Problem
 from trainyard.resolver.rules.rule import rule
 from trainyard.runs.checkpoints import first_mismatch, without_output_layer
 
@@ -22,7 +22,10 @@ _MISREAD = {
 def run_folder(draft: Draft) -> Iterator[Problem]:
     """The run folder must be writable, and hold either an earlier run or nothing that a run would overwrite."""
     if draft.facts.run.problem:
-        yield Problem(f"{draft.facts.run.problem} Name another folder in run.dir.", [{"run.dir": None}])
+        yield Problem(
+            f"{draft.facts.run.problem} Name another folder in run.dir.",
+            [{"run.dir": None}] if not draft.facts.run.holds_run else [],
+        )
 
 
 @rule("init-from", keys=("train.init_from",))
@@ -35,13 +38,14 @@ def init_from(draft: Draft) -> Iterator[Problem]:
     if found.problem and (reads_again or not draft.facts.run.saved_step):
         yield Problem(found.problem)
     elif found.shapes and (reads_again or not draft.facts.run.saved_step) and (cause := _other_model(draft)):
-        message = f"The checkpoint in train.init_from is of another model: {cause}. Use that run's model and lora keys."
-        yield Problem(message, [{"train.init_from": None}])
+        yield Problem(
+            f"The checkpoint in train.init_from is of another model: {cause}. Use that run's model and lora keys, or "
+            "export it and name that folder in model.path."
+        )
     elif found.rests_on and not draft.facts.run.saved_step:
         yield Problem(
             f"The checkpoint in train.init_from lacks the frozen weights that its run took from {found.rests_on}, and "
-            "this run would start without them. Export it, and name that folder in model.path.",
-            [{"train.init_from": None}],
+            "this run would start without them. Export it, and name that folder in model.path."
         )
     elif found.moving and reads_again:
         yield Problem(
@@ -112,11 +116,12 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
             f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}. {doubt}"
             f"Go back to those or, to start a new run from its weights, set {from_weights}"
         )
-    yield Problem(
-        message,
-        [*([restore] if restore else []), anew if same_model else {"run.dir": None}],
-        keys=("run.dir", *changed),
-    )
+    fixes: list[Changes] = [restore] if restore else []
+    # A command that names no data would go on with the sample text.
+    lacks_data = draft.config.data.kind == "sample" and "data.kind" in changed
+    if same_model and not lacks_data:
+        fixes.append(anew)
+    yield Problem(message, fixes, keys=("run.dir", *changed))
 
 
 @rule("resume-steps", keys=("run.dir", "train.steps"))

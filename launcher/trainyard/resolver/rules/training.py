@@ -33,10 +33,7 @@ def task_fits_model(draft: Draft) -> Iterator[Problem]:
     config = draft.config
     is_classification = config.task.kind == "classification" and not config.task._target_
     if is_classification and config.data.is_built_in and not config.model.is_custom:
-        yield Problem(
-            "This task needs data of your own, in data._target_, with the fields inputs and labels.",
-            [{"task.kind": "causal_lm"}],
-        )
+        yield Problem("This task needs data of your own, in data._target_, with the fields inputs and labels.")
 
 
 @rule("own-optimizer", keys=("optimizer._target_", "optimizer.args", "sharding.stage"))
@@ -81,9 +78,7 @@ def epochs(draft: Draft) -> Iterator[Problem]:
         return
     own = draft.facts.own_data
     if own and own.problem:
-        yield Problem(
-            f"{own.problem} train.epochs needs its length, and train.steps does not.", [{"train.epochs": None}]
-        )
+        yield Problem(f"{own.problem} A run by epochs needs its length. Give train.steps in their place.")
     elif not own:
         settles = "`trainyard data`" if data.is_built_in else "the length of your dataset, at the launch,"
         yield Problem(f"Not checked: the number of steps, which {settles} will settle.", severity=NOTE)
@@ -124,6 +119,14 @@ def sample_prompts(draft: Draft) -> Iterator[Problem]:
         yield Problem("A reward model, a model of your own and a dataset of your own give no text.", without)
     elif not all(config.train.sample_prompts):
         yield Problem("A prompt is empty.", without)
+    elif context := draft.context_length:
+        # No tokenizer joins two words, and that of bytes has a token for each byte.
+        pieces = (
+            prompt.encode(errors="replace") if draft.tokenizer == "bytes" else prompt.split()
+            for prompt in config.train.sample_prompts
+        )
+        if max(map(len, pieces)) >= context:
+            yield Problem(f"A prompt leaves no room for an answer in the model's context of {context} tokens.", without)
 
 
 @rule("profile-step", keys=("train.profile_step", "train.steps"))

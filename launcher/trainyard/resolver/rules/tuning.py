@@ -140,9 +140,9 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
     config, adapter, survey = draft.config, draft.facts.adapter, draft.facts.survey
     if not adapter or draft.facts.run.saved_step:
         return
-    keys, anew = ("lora.init_from",), [{"lora.init_from": None}]
+    keys = ("lora.init_from",)
     if adapter.problem or (cause := _not_plain_lora(adapter)):
-        yield Problem(adapter.problem or f"This adapter is not plain LoRA: {cause}. Merge it with PEFT.", anew, keys)
+        yield Problem(adapter.problem or f"This adapter is not plain LoRA: {cause}. Merge it with PEFT.", keys=keys)
         return
     if not (survey and survey.linear_layers and config.model.is_hugging_face):
         return
@@ -154,10 +154,12 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
         cause = adapter_mismatch(adapter, trained_tensors(config, draft.known_shape, survey), survey.aliases)
     if cause:
         changed = {key: value for key, value in its_own.items() if value != _as_listed(config[key])}
-        yield Problem(f"The adapter does not fit this run: {cause}.", [changed] if changed else anew)
+        yield Problem(
+            f"The adapter does not fit this run: {cause}. Use its model and keys.", [changed] if changed else []
+        )
     elif any(name.endswith(DOWN) for name in draft.facts.init_from.shapes):
-        message = "The checkpoint in train.init_from has adapters too, which would replace these."
-        yield Problem(message, anew, (*keys, "train.init_from"))
+        message = "The checkpoint in train.init_from has adapters too, which would replace these. Keep one of them."
+        yield Problem(message, keys=(*keys, "train.init_from"))
     elif _last_part(adapter.config.get("base_model_name_or_path")) not in ("", _last_part(config.model.path)):
         yield Problem(
             f"The adapter was trained on {adapter.config['base_model_name_or_path']}. Make sure that model.path is "

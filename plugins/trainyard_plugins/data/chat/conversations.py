@@ -74,15 +74,16 @@ def conversation_of(value: Any, data: Data, notices: Notices) -> Conversation:
     # NeMo names the speakers that are not learned.
     masked = {_ROLES.get(plain_name(speaker)) for speaker in str(fields.get("mask")).split(",")} - {None}
     wanted, unfollowed = read_marks({**fields, "mask": "assistant" in masked} if masked else fields)
-    unfollowed += [name for name in MISPLACED_FIELDS if fields.get(name) not in (None, "")]
+    notices += [(Notice.UNFOLLOWED_MARK, name) for name in unfollowed]
+    unread = [name for name in MISPLACED_FIELDS if fields.get(name) not in (None, "")]
     system = fields.get("system") or fields.get("system_prompt")
     if system and turns:
         first = _message(turns[0], 1, [])[0]
         if first["role"] not in ("system", "developer"):
             conversation.messages.append({"role": "system", "content": _text(system, "system")})
         elif first.get("content") != system:
-            unfollowed.append("system")
-    notices += [(Notice.UNREAD_FIELD, name) for name in unfollowed]
+            unread.append("system")
+    notices += [(Notice.UNREAD_FIELD, name) for name in unread]
 
     for number, turn in enumerate(turns, 1):
         message, is_wanted = _message(turn, number, notices)
@@ -220,7 +221,7 @@ def _message(turn: Any, number: int, notices: Notices) -> tuple[Message, bool]:
     wanted, unfollowed = read_marks(fields, can_be_learned=role in ("assistant", "call"))
     if role in ("assistant", "call"):
         unfollowed += marks_on_parts(content)
-    notices += [(Notice.UNREAD_FIELD, name) for name in unfollowed]
+    notices += [(Notice.UNFOLLOWED_MARK, name) for name in unfollowed]
     return message, wanted
 
 

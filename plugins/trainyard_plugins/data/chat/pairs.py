@@ -50,7 +50,7 @@ def pair_of(value: Any, data: Data, notices: Notices) -> TextPair | ChatPair | N
     sides = [_side(fields, names) for names in (_CHOSEN_FIELDS, REJECTED_FIELDS)]
     refuse_media(fields, "this record")
     is_wanted, unfollowed = read_marks(fields)
-    notices += [(Notice.PAIR_FIELD, name) for name in (*unfollowed, "margin") if _is_filled(fields.get(name))]
+    notices += [(Notice.UNFOLLOWED_MARK, name) for name in (*unfollowed, "margin") if _is_filled(fields.get(name))]
     if not is_wanted:
         return None
     if sides[0] == sides[1]:

@@ -22,6 +22,7 @@ from trainyard_plugins.data.special_tokens import SpecialTokens
 from trainyard_plugins.data.tokenizers import Span, Tokenizer
 
 _DROPPED = {"answer": Notice.DROPPED_ANSWER, "reasoning": Notice.DROPPED_REASONING, "call": Notice.DROPPED_CALL}
+_TOOL_ROLES = ("tool", "function", "ipython")
 _REASONED = [
     {"role": "user", "content": "Why?"},
     {"role": "assistant", "content": "Because.", "reasoning_content": "Let me think."},
@@ -32,6 +33,7 @@ class Sample(NamedTuple):
     text: str
     learned: list[Span]  # in characters
     inputs: list[Span]  # the texts of the system, the user and the tools
+    place: str = ""  # of its record
 
 
 class Sampler:
@@ -97,11 +99,22 @@ class Sampler:
         shares = [(whole, set[int]())]
         for index in sorted(learned, reverse=True):
             later = shares[-1][0]
-            alone = self._ending_with(index, conversation) if index < len(later.messages) - 1 else None
+            is_earlier = index < len(later.messages) - 1
+            in_question = is_earlier and not self._surely_stays(index, conversation, later)
+            alone = self._ending_with(index, conversation) if in_question else None
             if alone and _is_rewritten(index, alone, later):
                 shares.append((alone, set()))
             shares[-1][1].add(index)
         return shares[::-1]
+
+    def _surely_stays(self, index: int, conversation: Conversation, later: Rendering) -> bool:
+        """Settles most turns with one plain rendering, where finding their place takes several."""
+        try:
+            ended = self._template.render(conversation.messages[: index + 1], conversation.arguments)
+        except TemplateRefuses:
+            return False
+        stops = any(turn.stop for turn in later.turns if turn.message == index)
+        return stops and later.text.startswith(ended) and not any(later.unlearned([index]))
 
     def _ending_with(self, index: int, conversation: Conversation) -> Rendering | None:
         try:
@@ -113,10 +126,11 @@ class Sampler:
         messages, learned, arguments, spelt_calls = conversation
         for index in sorted({part.message for part in whole.parts if part.kind == "input"} - whole.shown):
             if index < max(learned):
-                yield Notice.DROPPED_INPUT, f"a {messages[index]['role']} message"
-        for name in ("tools", "documents"):
+                role = messages[index]["role"]
+                yield Notice.DROPPED_TOOL if role in _TOOL_ROLES else Notice.DROPPED_INPUT, f"a {role} message"
+        for name, notice in (("tools", Notice.DROPPED_TOOL), ("documents", Notice.DROPPED_INPUT)):
             if name in arguments and name not in self._template.source(arguments):
-                yield Notice.DROPPED_INPUT, f"the field {name}"
+                yield notice, f"the field {name}"
         if any(message["role"] != "tool" and _is_printed_raw(message, whole) for message in messages):
             yield Notice.UNREAD_FIELD, "the type of a content part"
         for index in learned.intersection(spelt_calls):

@@ -28,6 +28,7 @@ from trainyard_plugins.models.hf.architecture import (
 )
 from trainyard_plugins.models.hf.classifier import has_plain_classifier
 from trainyard_plugins.models.hf.context_parallel import splits_exactly
+from trainyard_plugins.models.hf.kept import kept_bytes
 from trainyard_plugins.models.hf.miniature import SMALL_PARAMETERS, miniatures, with_vocabulary
 from trainyard_plugins.models.hf.probe import Probe, first_line, quietly
 from trainyard_plugins.models.hf.published_weights import PublishedWeights
@@ -94,7 +95,8 @@ def survey(config: Any) -> Survey:
             continue
         assert tried.route is not None
         miniature = with_vocabulary(small.to_dict(), config.to_dict())
-        return replace(tried, miniature=miniature, splitting=survey_splitting(model, config, tried.route))
+        splitting, kept = survey_splitting(model, config, tried.route), kept_bytes(config, tried.route)
+        return replace(tried, miniature=miniature, splitting=splitting, kept=kept)
     if is_small or cause == _failure_on_meta(model):
         raise Refused(f"In transformers, this model does not train on tokens alone: {cause}. Name another model.")
     return replace(found, untried=f"a miniature of it did not run: {cause}")

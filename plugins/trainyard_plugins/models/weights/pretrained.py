@@ -122,6 +122,12 @@ class WeightFiles:
             raise Refused(f"{name} of model.path is in 8 bits, and its scales were not found. Name the original model.")
         return values
 
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Returns the format of each tensor that is not quantised."""
+        plain = {name: shape for name, shape in self.shapes.items() if name not in self._quantized}
+        corners = {name: Box((0,) * len(shape), tuple(min(size, 1) for size in shape)) for name, shape in plain.items()}
+        return {name: self._stored(name, corner).dtype for name, corner in corners.items()}
+
     def _stored_whole(self, name: str) -> Tensor:
         return self._stored(name, Box.whole(self._stored_shapes[name]))
 

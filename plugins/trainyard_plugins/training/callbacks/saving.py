@@ -1,8 +1,11 @@
 import math
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from trainyard.runs.checkpoints import BEST, Damaged, checkpoint_path, list_checkpoints, mark_best, prune
+import torch
+
+from trainyard.runs.checkpoints import BEST, MILESTONE, Damaged, checkpoint_path, list_checkpoints, mark_best, prune
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.base.callback import Callback
 from trainyard_plugins.base.heartbeat import long_work
@@ -21,6 +24,7 @@ class Saving(Callback):
         self.pending: Future[None] | None = None
         self.best_loss = trainer.mesh.host.gather(self._saved_best())[0]
         self.best_step: int | None = None
+        self.saved_at = time.monotonic()
 
     def _saved_best(self) -> float:
         try:
@@ -30,6 +34,7 @@ class Saving(Callback):
 
     def after_step(self, record: dict[str, Any]) -> None:
         step, is_due = record["step"], self.trainer.is_due(self.settings.every, self.settings.per_epoch)
+        is_due = is_due or self._is_milestone(step) or self._is_time(record["step_seconds"])
         if record.get("eval_loss", math.inf) < self.best_loss:
             self.best_loss, self.best_step = record["eval_loss"], step
         is_last = step == self.trainer.plan.steps or self.trainer.stop_agreed
@@ -39,6 +44,16 @@ class Saving(Callback):
                 self.pending = self.writer.submit(self._write, self._snapshot(copy=True))
         elif self.pending and self.pending.done():
             self.wait()
+
+    def _is_milestone(self, step: int) -> bool:
+        return bool(step and self.settings.keep_every) and step % self.settings.keep_every == 0
+
+    def _is_time(self, step_seconds: float) -> bool:
+        """Says whether one more step would end too late. A collective, as each rank's clock is its own."""
+        if not self.settings.minutes:
+            return False
+        is_late = time.monotonic() - self.saved_at + step_seconds >= 60 * self.settings.minutes
+        return bool(self.trainer.mesh.host_world.sum_(torch.tensor(int(is_late))))
 
     def ensure_one(self) -> None:
         """Saves the starting weights, if there is no checkpoint yet."""
@@ -59,6 +74,9 @@ class Saving(Callback):
 
     def _snapshot(self, copy: bool) -> Snapshot:
         snapshot, self.saved_step = self.trainer.snapshot(copy), self.trainer.steps_done
+        self.saved_at = time.monotonic()
+        if self._is_milestone(self.saved_step):
+            snapshot.progress[MILESTONE] = True
         if self.saved_step == self.best_step:
             snapshot.progress["eval_loss"] = self.best_loss
         return snapshot

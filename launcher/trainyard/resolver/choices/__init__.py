@@ -1,0 +1,51 @@
+"""Gives each unset key the value that an expert would, by the rules of docs/defaults.md."""
+
+from collections.abc import Callable, Iterator
+
+from trainyard.config.schema import Config
+from trainyard.resolver.choices.batch import batch_options, with_epochs, with_warmup_held
+from trainyard.resolver.choices.earlier import with_runs_own
+from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
+from trainyard.resolver.choices.learning import precision_options, with_adapters, with_optimizer
+from trainyard.resolver.choices.saving import with_saves
+from trainyard.resolver.choices.sequences import sequence_options
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.facts import Facts
+
+Gather = Callable[[Config], Facts]
+
+
+def choose(draft: Draft, gather: Gather) -> Draft:
+    """What is learned is chosen first, and gives way only where no layout can run it."""
+    start = draft.config
+    draft = with_epochs(with_adapters(with_runs_own(draft)))
+    options = (
+        with_warmup_held(sized)
+        for sequenced in _with_their_facts(sequence_options(draft), start, gather)
+        for precise in precision_options(sequenced)
+        for sized in batch_options(precise)
+    )
+    first = None
+    for option in options:
+        first = first or option
+        try:
+            if laid_out := with_layout(option):
+                return with_saves(with_optimizer(laid_out))
+        except Underivable:  # a rule says why
+            break
+    assert first is not None
+    return with_saves(with_optimizer(with_leanest_layout(first)))
+
+
+def _with_their_facts(options: Iterator[Draft], start: Config, gather: Gather) -> Iterator[Draft]:
+    """Each length of a sequence has rows of its own. One that the sample text does not fill gives way to the next."""
+    unfilled = None
+    for draft in options:
+        if (draft.config.data, draft.config.train.epochs) != (start.data, start.train.epochs):
+            draft = Draft(draft.validated, gather(draft.config))
+        if draft.config.data.kind == "sample" and draft.samples == 0:
+            unfilled = unfilled or draft
+        else:
+            yield draft
+    if unfilled:
+        yield unfilled

@@ -1,0 +1,32 @@
+"""The room that a run's checkpoints take."""
+
+import math
+
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.estimates.run_time import estimated_step_seconds
+from trainyard.resolver.estimates.state import checkpoint_bytes
+from trainyard.resolver.estimates.workload import moment_count
+
+
+def checkpoint_size(draft: Draft) -> int:
+    draft.require("optimizer.kind")
+    trained = draft.adapter_parameters or draft.shape.parameters - draft.shape.counted_frozen
+    return checkpoint_bytes(trained, moment_count(draft))
+
+
+def steps_between_saves(draft: Draft) -> int:
+    settings = draft.config.checkpoint
+    intervals = [settings.every, settings.keep_every, draft.steps]
+    step_seconds = estimated_step_seconds(draft) if settings.minutes else None
+    if step_seconds:
+        intervals.append(math.ceil(60 * settings.minutes / step_seconds))
+    return min(filter(None, intervals))
+
+
+def checkpoints_to_come(draft: Draft) -> int:
+    """Counts how many more there are at once. The oldest is removed only when the newest is whole."""
+    settings, done, interval = draft.config.checkpoint, draft.facts.run.saved_step, steps_between_saves(draft)
+    saves = math.ceil((draft.steps - done) / interval)
+    kept_already = min(settings.keep, math.ceil(done / interval))
+    milestones = draft.steps // settings.keep_every - done // settings.keep_every if settings.keep_every else 0
+    return min(saves, settings.keep + 1 - kept_already + milestones)

@@ -1,0 +1,88 @@
+"""The metric that ranks a sweep's points: which one, which end of it, and its value for a run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from trainyard.config.schema import Config
+from trainyard.config.sections.sweep import Sweep
+from trainyard.errors import Refused, did_you_mean
+from trainyard.runs.checkpoints import BEST, Damaged, read_manifest
+from trainyard.runs.folder import RunFolder
+from trainyard.runs.journal import last_with, record_of, records_between
+from trainyard.storage import read_json_if_intact
+
+SMOOTHED_SHARE, MOST_SMOOTHED_STEPS = 0.1, 1000  # the last steps whose mean counts, as one batch is mostly noise
+_OF_EVERY_STEP = (
+    "step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "optimizer_seconds", "tokens_per_second",
+    "step_seconds", "mfu", "peak_memory_bytes",
+)  # fmt: skip
+_OF_PAIRS = ("reward_chosen", "reward_rejected", "reward_margin", "accuracy")
+_BETTER_IF_HIGHER = ("accuracy", "reward_margin", "_per_second", "mfu")
+_NOT_SMOOTHED = ("step", "peak_memory_bytes")
+
+
+def with_metric(settings: Sweep, configs: Sequence[Config], earlier: tuple[str, str] | None) -> Sweep:
+    """Fills in the metric and the goal. `earlier` has those of the sweep that is in the folder already."""
+    all_hold_out = bool(configs) and all(config.data.holds_out for config in configs)
+    metric = settings.metric or (earlier[0] if earlier else "eval_loss" if all_hold_out else "loss")
+    goal = "max" if metric.endswith(_BETTER_IF_HIGHER) else "min"
+    if earlier and earlier[0] == metric:
+        goal = earlier[1]
+    if configs and not any(map(_has_own_code, configs)):
+        known = {name for config in configs for name in _reported(config)}
+        if metric not in known:
+            raise Refused(_never_reported(metric, known))
+    return replace(settings, metric=metric, goal=settings.goal or goal)  # type: ignore[arg-type]
+
+
+def _has_own_code(config: Config) -> bool:
+    """Such code may report anything."""
+    is_our_task = not config.task._target_ and (config.task.kind == "causal_lm" or config.task.compares_pairs)
+    return bool(config.train.callbacks) or not (is_our_task and config.data.is_built_in)
+
+
+def _reported(config: Config) -> Iterator[str]:
+    yield from _OF_EVERY_STEP
+    of_task = _OF_PAIRS if config.task.compares_pairs else ("perplexity",)
+    if config.task.compares_pairs:
+        yield from (*_OF_PAIRS, "pairs_per_second")
+    elif len(config.data.weights) > 1:
+        yield from (f"loss_source_{number}" for number in range(1, len(config.data.weights) + 1))
+    if config.data.holds_out:
+        yield from (f"eval_{name}" for name in ("loss", *of_task))
+
+
+def _never_reported(metric: str, known: set[str]) -> str:
+    if metric.startswith("eval_") and "eval_loss" not in known:
+        return f"No point will report {metric}, as nothing is held out. Set data.eval_path or data.eval_fraction."
+    return (
+        f"No point will report {metric}.{did_you_mean(metric, known)} "
+        f"Set sweep.metric to one of: {', '.join(sorted(known - {'step'}))}."
+    )
+
+
+def value_of(run: RunFolder, metric: str) -> float | None:
+    """Returns None if the last value is not finite: a diverged run must not rank by its earlier steps."""
+    last = last_with(run.metrics, metric) or {}
+    if metric.startswith("eval_"):
+        last = _best_record(run) or last
+    if not isinstance(last.get(metric), int | float):
+        return None
+    if metric.startswith("eval_") or metric in _NOT_SMOOTHED:
+        return float(last[metric])
+    window = min(math.ceil(SMOOTHED_SHARE * last["step"]), MOST_SMOOTHED_STEPS)
+    records = records_between(run.metrics, last["step"] - window + 1, last["step"])
+    return fmean(record[metric] for record in records if isinstance(record.get(metric), int | float))
+
+
+def _best_record(run: RunFolder) -> dict[str, float] | None:
+    """Under train.patience, a run's result is its best checkpoint."""
+    config = (read_json_if_intact(run.plan) or {}).get("config", {})
+    if not config.get("train.patience"):
+        return None
+    try:
+        return record_of(run.metrics, read_manifest(run.checkpoints / BEST)["progress"]["step"])
+    except Damaged:
+        return None
