@@ -17,6 +17,7 @@ def fewest_gpus(draft: Draft, pinned: Collection[str]) -> Values | None:
     room = device_room(draft)
     if room is None:
         raise Underivable
+    draft = with_values(draft, {name: False for name in OFFLOAD_KEYS if draft.was_chosen(name)})
     config = draft.config
     weights = 0 if config.sharding.offload_param else draft.shape.parameters * BYTES[config.precision.weights]
     node_gpus = draft.procs_per_node if draft.runs_here else config.cluster.procs_per_node or USUAL_NODE_GPUS

@@ -21,7 +21,7 @@ def keeps_job(before: Draft, after: Draft) -> bool:
         is_named = asked.origin(name).by_user and asked.values.get(name) is not None
         if is_named and fixed.values.get(name) != asked.values[name] and not _is_same_checkpoint(name, before, after):
             return False
-    if before.config.task.kind != KEYS["task.kind"].default and after.config.task.kind == KEYS["task.kind"].default:
+    if before.config.task.compares_pairs and not after.config.task.compares_pairs:
         return False
     if before.config.data.kind != "sample" and after.config.data.kind == "sample":
         return False

@@ -230,7 +230,7 @@ def _why_no_sample(draft: Draft, source: int) -> str:
 def enough_data(draft: Draft) -> Iterator[Problem]:
     """The data must give one sample. With less than one global batch, a step sees samples twice."""
     data, found = draft.config.data, draft.facts.data
-    if _has_overlong(draft):
+    if _has_overlong(draft) or (not draft.samples and _lacks_answers(draft)):  # which other rules refuse
         return
     if found.prepared:
         samples = found.prepared.samples
@@ -251,6 +251,11 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
             f"less than one global batch of {draft.global_size}.",
             severity=NOTE if draft.was_chosen("batch.global_size") and data.kind != "sample" else WARNING,
         )
+
+
+def _lacks_answers(draft: Draft) -> bool:
+    is_refused = "answers" not in draft.config.data.allow_missing
+    return is_refused and any(Notice.DROPPED_ANSWER in counts.notices for counts in draft.facts.data.counts)
 
 
 def _has_overlong(draft: Draft) -> bool:

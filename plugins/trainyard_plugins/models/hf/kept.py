@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainyard.plan.families import context_length
 from trainyard.plan.survey import EAGER, PACKED_ROUTES
-from trainyard_plugins.base.batch import DeviceBatch
 from trainyard_plugins.base.dtypes import DTYPES
+from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.architecture import from_config, text_settings
-from trainyard_plugins.models.hf.attention import attention_arguments, install_attention
+from trainyard_plugins.models.hf.attention import install_attention
 
 TOKENS = 64
 
@@ -29,34 +31,56 @@ class _LastBlockDone(Exception):
 
 
 def kept_bytes(config: Any, route: str) -> dict[str, list[float]]:
-    """Returns, for fp32 and bf16, the bytes of an average block for each token and for each pair of tokens.
+    """Returns, for bf16 and fp32, the bytes of an average block for each token and for each pair of tokens.
 
     The result is empty for a family that must see the values of its tensors.
     """
-    settings = text_settings(config)
-    chunk = max(TOKENS, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)  # which is padded
+    for kind_of in (_kind, id):  # where blocks hand each other more than their result, every one must run
+        with suppress(Exception):  # such a family may fail in any way
+            with torch.device("meta"):
+                model = from_config(config, **({"attn_implementation": "eager"} if route == EAGER else {})).eval()
+            with FakeTensorMode(allow_non_fake_inputs=True), _GroupedProducts():
+                return _measure(_Meter(model, route, kind_of), text_settings(config))
+    return {}
+
+
+def _measure(meter: "_Meter", settings: dict[str, Any]) -> dict[str, list[float]]:
+    chunk = max(TOKENS, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)  # fewer are padded
     short = min(chunk, (context_length(settings) or 2 * chunk) // 2)
     found = {}
-    with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):  # such a family may fail in any way
-        model = from_config(config, **({"attn_implementation": "eager"} if route == EAGER else {})).eval()
-        meter = _Meter(model, route)
-        for name in ("bf16", "fp32"):
-            for parameter in model.parameters():
-                if parameter.is_floating_point():
-                    parameter.data = parameter.data.to(DTYPES[name])
-            first, second = (meter.block_bytes(tokens) / tokens for tokens in (short, 2 * short))
-            per_pair = max(0.0, (second - first) / short)
-            found[name] = [second - per_pair * 2 * short, per_pair]
-    return found
+    for name in ("bf16", "fp32"):
+        _give_shapes_alone(meter.model, DTYPES[name])
+        first, second = (meter.block_bytes(tokens) / tokens for tokens in (short, 2 * short))
+        per_pair = max(0.0, (second - first) / short)
+        found[name] = [max(0.0, second - per_pair * 2 * short), per_pair]
+    return found if any(found["fp32"]) else {}  # or its blocks were not found
+
+
+def _give_shapes_alone(model: nn.Module, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            empty = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+            setattr(
+                module, name, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+            )
+
+
+class _GroupedProducts(TorchDispatchMode):
+    """torch gives the shape of the experts' product in bf16 only."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._grouped_mm.default and args[0].ndim == 2:
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return op(*args, **(kwargs or {}))
 
 
 class _Meter:
-    def __init__(self, model: Any, route: str) -> None:
+    def __init__(self, model: Any, route: str, kind_of: Callable[[nn.Module], Hashable]) -> None:
         self.model, self.is_packed, self.blocks = model, route in PACKED_ROUTES, text_blocks(model)
         if self.is_packed:
             install_attention(model)
         for block in self.blocks:
-            block.forward = partial(self._run_once, block, _kind(block), block.forward)
+            block.forward = partial(self._run_once, block is self.blocks[-1], kind_of(block), block.forward)
         self.by_kind: dict[Hashable, tuple[int, Any]] = {}  # the bytes, and the result
         self.seen: dict[int, Any] = {}  # storages, which stay alive so that no other takes their place
         self.total = 0
@@ -66,14 +90,14 @@ class _Meter:
         self.seen = dict(map(_storage, (*self.model.parameters(), *self.model.buffers())))
         inputs = {"input_ids": torch.zeros(1, tokens, dtype=torch.long), "use_cache": False}
         if self.is_packed:
-            with unset_fake_temporarily():
-                positions = DeviceBatch({"position_ids": torch.arange(tokens)[None]}, torch.device("cpu"))
-                inputs |= {**positions, **attention_arguments(positions, None)}
+            bounds = torch.zeros(tokens + 1, dtype=torch.int32)
+            inputs |= {"position_ids": torch.arange(tokens)[None], "documents": Documents(bounds, bounds)}
+            inputs["attention_mask"] = torch.ones(1, tokens, dtype=torch.bool)
         with suppress(_LastBlockDone), torch.enable_grad():
             self.model(**inputs)
         return self.total / len(self.blocks)
 
-    def _run_once(self, block: nn.Module, kind: Hashable, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_once(self, is_last: bool, kind: Hashable, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kind not in self.by_kind:
             sizes = []
 
@@ -83,17 +107,17 @@ class _Meter:
                     self.seen[key] = storage
                     sizes.append(storage.nbytes())
 
-            # What all blocks share, such as rotary angles and masks, is kept once and not by each.
-            shared = [part for part in torch.utils._pytree.tree_leaves((args[1:], kwargs)) if isinstance(part, Tensor)]
-            self.seen |= dict(_storage(part) for part in shared if not part.requires_grad)
+            # What all blocks are given, such as rotary angles and masks, exists once and not for each.
+            given = [part for part in tree_leaves((args, kwargs)) if isinstance(part, Tensor)]
+            self.seen |= dict(_storage(part) for part in given if not part.requires_grad)
             with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
                 result = forward(*args, **kwargs)
             self.by_kind[kind] = sum(sizes), result
         size, result = self.by_kind[kind]
         self.total += size
-        if block is self.blocks[-1]:
+        if is_last:
             raise _LastBlockDone
-        return torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, result)
+        return tree_map_only(Tensor, Tensor.clone, result)
 
 
 def _storage(tensor: Tensor) -> tuple[int, Any]:
