@@ -8,13 +8,5 @@ defaults:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-batch:
-  global_size: 8
-  micro_size: 1
-optimizer:
-  lr: 5e-6
-  weight_decay: 0.0
 schedule:
   warmup_fraction: 0.1
-train:
-  epochs: 1

@@ -5,9 +5,3 @@ defaults:
 
 model:
   path: distilbert/distilgpt2
-batch:
-  global_size: 4
-optimizer:
-  lr: 5e-5
-train:
-  steps: 50

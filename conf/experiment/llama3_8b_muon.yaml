@@ -3,26 +3,12 @@
 # Add data=text data.path=FOLDER data.tokenizer=NAME.
 defaults:
   - override /model: llama3_8b
-  - override /precision: bf16
   - override /optimizer: muon
 
 cluster:
   gpu: h100_80gb
   procs_per_node: 8
-sharding:
-  stage: 2
-  overlap: true
-precision:
-  main_grad: true
-batch:
-  global_size: 128
 optimizer:
-  lr: 5e-4
-  betas: [0.9, 0.95]
   state_dtype: int8
   groups:
     - { pattern: embed_tokens, weight_decay: 0 }
-train:
-  steps: 10000
-  compile: true
-  recompute: selective

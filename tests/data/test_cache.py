@@ -36,7 +36,7 @@ def test_an_edit_that_keeps_size_and_date_is_seen(book):
     book.write_text("b" * 100)
     os.utime(book, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
 
-    assert set(spelt(learned(corpus_of("text", book)))) == {"b"}
+    assert set(spelt(learned(corpus_of("text", book)))) == {"b", "$"}
     assert plan_of("text", book).learning != before.learning
 
 
@@ -59,7 +59,7 @@ def test_a_damaged_cache_is_prepared_again(book):
     plan = plan_of("text", book)
     os.truncate(Path(plan.data.folder, "train.bin"), 68)
 
-    assert len(corpus_of("text", book)) == 6
+    assert len(corpus_of("text", book)) == 7
     shutil.rmtree(plan.data.folder)
     with pytest.raises(Refused, match="a folder that every node sees"):
         Corpus(plan)
@@ -78,7 +78,7 @@ def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", dies_before_its_summary, *words]).returncode == -9
     assert list(cache.glob(".*/train.bin"))
-    assert not list(cache.glob("[!.]*"))
+    assert not list(cache.glob("[!.]*/"))
 
     launches = [start(*words) for _ in range(2)]
     first, second = (launch.communicate(timeout=120)[0] for launch in launches)

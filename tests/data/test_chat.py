@@ -105,7 +105,9 @@ def test_answers_are_found_in_a_template_that(tmp_path, make_tokenizer, name):
     folder = make_tokenizer(**({"chat_template": template} if template else {}))
     record = {"system": "S", **chat("one or two?", " one ", "two", "two")}
 
-    corpus = corpus_of("chat", write_lines(tmp_path / "a.jsonl", [record]), f"data.tokenizer={folder}", seq_len=200)
+    path = write_lines(tmp_path / "a.jsonl", [record])
+
+    corpus = corpus_of("chat", path, f"data.tokenizer={folder}", "data.split_turns=false", seq_len=200)
 
     assert load_tokenizer(str(folder)).decode(learned(corpus)) == expected
 
@@ -146,7 +148,7 @@ def test_a_tokenizer_with_no_template_needs_one_named(tmp_path, make_tokenizer):
         ("{{ strftime_now('%Y') }}\n{% for %}", "mine.jinja:2: "),
         ("{{ raise_exception('Roles must alternate') }}", "a.jsonl:1: the chat template refuses this record: Roles"),
         ("{{ messages.pop() }}", "unsafe"),
-        ("{{ messages[0].content }}", "leaves out every answer"),
+        ("{{ messages[0].content }}", "leaves 1 answer(s) out of the loss"),
     ],
 )
 def test_a_template_that_cannot_be_used_is_refused(tmp_path, source, expected):

@@ -17,7 +17,7 @@ from trainyard.resolver.checker import Checker
 @pytest.fixture
 def asked(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [chat("Why?", "Voilà\x1b."), chat("q", "x" * 99)])
-    return ["data", "data=chat", f"data.path={path}", "data.seq_len=40"]
+    return ["data", "data=chat", f"data.path={path}", "data.seq_len=40", "data.overlong=cut"]
 
 
 def test_the_preview_marks_masked_tokens_without_colour(asked, capsys):

@@ -37,11 +37,13 @@ def earlier_run(tmp_path):
 
     def make(record):
         shutil.copytree(STORED_RUN, folder := tmp_path / "run")
-        plan_of("chat", write_lines(tmp_path / "right.jsonl", [RIGHT]), seq_len=64).save(folder / "plan.json")
+        right = write_lines(tmp_path / "right.jsonl", [RIGHT])
+        plan_of("chat", right, "train.steps=100", seq_len=64).save(folder / "plan.json")
         path, plan = write_lines(tmp_path / "a.jsonl", [record]), json.loads((folder / "plan.json").read_text())
         plan["data"] = {"folder": f"/gone/{earlier_folder_name(path)}", "samples": 1, "vocab": 257}
         plan["data"]["digest"] = plan["learning"]["data.path"] = EARLIER_DIGEST
-        for key in ("data.split_turns", "data.added_tokens"):
+        del plan["chosen"], plan["config"]["data.keep_tail"], plan["config"]["data.allow_missing"]
+        for key in ("data.split_turns", "data.added_tokens", "data.overlong"):
             del plan["learning"][key], plan["config"][key]
         (folder / "plan.json").write_text(json.dumps(plan))
         return "chat", path, f"run.dir={folder}"

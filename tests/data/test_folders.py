@@ -19,8 +19,8 @@ def texts_of(path, *overrides):
     return spelt(learned(corpus_of("text", path, "data.packing=false", *overrides, seq_len=64))).split("$")[:-1]
 
 
-def warnings_of(kind, path, *overrides):
-    return {finding.rule: finding.message for finding in report_for(kind, path, *overrides).warnings}
+def errors_of(kind, path, *overrides):
+    return {finding.rule: finding.message for finding in report_for(kind, path, *overrides).errors}
 
 
 @pytest.mark.parametrize("rows", [TEXTS, TEXTS[:3]], ids=["unpaired", "paired-over-rows"])
@@ -28,7 +28,7 @@ def test_a_plain_tsv_keeps_its_rows_and_its_quotes(tmp_path, rows):
     (path := tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(rows)))
 
     assert texts_of(path) == [text[1:] for text in rows]  # a document's first token is not learned
-    assert "quoted-cells" not in warnings_of("text", path)
+    assert "quoted-cells" not in errors_of("text", path)
 
 
 @pytest.mark.parametrize("columns", [["text"], ["id", "text"], ["text", "id"]])
@@ -40,15 +40,15 @@ def test_a_quoted_tsv_is_read_as_it_was_written(tmp_path, columns, more):
     (path := tmp_path / "a.tsv.gz").write_bytes(gzip.compress(text.getvalue().encode()))
 
     assert texts_of(path) == [row[1:] for row in TEXTS + more]
-    assert "quoted-cells" not in warnings_of("text", path)
+    assert "quoted-cells" not in errors_of("text", path)
 
 
 def test_a_tsv_that_can_be_read_both_ways_says_so(tmp_path):
     (path := tmp_path / "a.tsv").write_text("text\n" + "".join(f"{text}\n" for text in TEXTS[:3]))
 
-    assert "a.tsv:2" in warnings_of("text", path)["quoted-cells"]
+    assert "a.tsv:2" in errors_of("text", path)["quoted-cells"]
     assert texts_of(path, "data.quoted=false") == [text[1:] for text in TEXTS[:3]]
-    assert "quoted-cells" not in warnings_of("text", path, "data.quoted=true")
+    assert "quoted-cells" not in errors_of("text", path, "data.quoted=true")
 
 
 def test_linked_folders_are_read_once_each(tmp_path):
@@ -66,8 +66,8 @@ def test_a_file_that_its_name_hides_is_named(tmp_path):
     write_lines(tmp_path / "more.txt", [{"text": "words " * 9}])
     (tmp_path / "README.md").write_text("About this data.")
 
-    assert warnings_of("chat", tmp_path)["files-passed-over"].startswith("1 file(s)")
-    assert "more.txt starts with a JSON record" in warnings_of("text", tmp_path / "more.txt")["files-passed-over"]
+    assert errors_of("chat", tmp_path)["files-passed-over"].startswith("1 file(s)")
+    assert "more.txt starts with a JSON record" in errors_of("text", tmp_path / "more.txt")["files-passed-over"]
 
 
 def test_the_txt_that_an_editor_adds_changes_no_format(tmp_path):

@@ -130,8 +130,6 @@ BROKEN = {
     "empty.txt": ("", "empty.txt is empty"),
     "blank.txt": (" \n" * 50, "It is empty"),
     "header-only.csv": ("id,text\n", "It is empty"),
-    "short.txt": ("a few", "does not fill one sequence"),
-    "short.jsonl": ('{"text": "a few", "other": "long enough"}', "does not fill one sequence"),
 }
 
 
@@ -193,8 +191,8 @@ def test_pre_tokenised_files_of_each_format(tmp_path):
 
     for path in by_record:
         assert learned(corpus_of("tokens", path, UNPACKED)) == TOKENS[:, 1:].ravel().tolist()
-    assert learned(corpus_of("tokens", tmp_path / "flat.npy")) == list(range(1, 33))
-    assert learned(corpus_of("tokens", tmp_path / "flat.bin", "data.token_dtype=uint16")) == list(range(1, 33))
+    assert learned(corpus_of("tokens", tmp_path / "flat.npy")) == list(range(1, 34))
+    assert learned(corpus_of("tokens", tmp_path / "flat.bin", "data.token_dtype=uint16")) == list(range(1, 34))
     assert "data.token_dtype" in refusal("tokens", tmp_path / "flat.bin")
 
 

@@ -75,7 +75,7 @@ def test_what_is_odd_is_reported(tmp_path):
         {"prompt": "Why? " * 50, "chosen": "Yes", "rejected": "No"},
     ]
 
-    texts, findings = pairs(tmp_path, records)
+    texts, findings = pairs(tmp_path, records, "data.overlong=cut", "data.allow_missing=marks")
 
     assert len(texts) == 8
     assert texts[-2:] == [f"Why? [{('Yes' * 200)[:387]}]", "Why? [No$]"]

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.data.preparing import chat, corpus_of, learned, refusal, shown, write_lines
+from tests.data.preparing import chat, corpus_of, learned, refusal, report_for, shown, write_lines
 
 WITH_CALLS = (
     "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
@@ -53,22 +53,34 @@ def test_a_mark_on_the_record_leaves_all_of_it_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("record", "expected"),
+    ("record", "missing", "expected"),
     [
-        ({"messages": [QUESTION, {**ANSWER, "weight": 0.5}]}, "the first is weight at"),
-        ({"messages": [{**QUESTION, "train": True}, ANSWER]}, "the first is train at"),
-        ({"messages": [QUESTION, {**ANSWER, "train_detail": [{"end_offset": 1}]}]}, "the first is train_detail at"),
-        ({"messages": [QUESTION, {**ANSWER, "content": [{"text": "a", "loss": False}]}]}, "the first is loss at"),
-        ({"question": "q", "answer": "a", "reasoning": "hm"}, "the first is reasoning at"),
-        ({"system": "b", "messages": [{"role": "system", "content": "c"}, QUESTION, ANSWER]}, "the first is system at"),
-        ({"messages": [QUESTION, {"role": "asistant", "content": "b"}, ANSWER]}, "unknown role"),
-        (chat("q", "a<|endoftext|>"), "special token in a message; the first is <|endoftext|> at"),
+        ({"messages": [QUESTION, {**ANSWER, "weight": 0.01}]}, "marks", "the first is weight at"),
+        ({"messages": [QUESTION, {**ANSWER, "weight": -1}]}, "marks", "the first is weight at"),
+        ({"messages": [{**QUESTION, "train": True}, ANSWER]}, "marks", "the first is train at"),
+        ({"messages": [QUESTION, {**ANSWER, "train_detail": [{"end_offset": 1}]}]}, "marks", "is train_detail at"),
+        ({"messages": [QUESTION, {**ANSWER, "content": [{"text": "a", "loss": False}]}]}, "marks", "is loss at"),
+        ({"question": "q", "answer": "a", "reasoning": "hm"}, "fields", "the first is reasoning at"),
+        ({"system": "b", "messages": [{"role": "system", "content": "c"}, QUESTION, ANSWER]}, "fields", "is system at"),
+        ({"messages": [QUESTION, {"role": "asistant", "content": "b"}, ANSWER]}, "roles", "unknown role"),
     ],
 )
-def test_what_cannot_be_followed_is_reported_with_its_place(tmp_path, record, expected):
-    _, said = shown("chat", write_lines(tmp_path / "a.jsonl", [chat("q", "a"), record]))
+def test_what_cannot_be_followed_is_refused_with_its_place_and_the_key_that_allows_it(
+    tmp_path, record, missing, expected
+):
+    path = write_lines(tmp_path / "a.jsonl", [chat("q", "a"), record])
 
-    assert expected in said and "a.jsonl:2" in said
+    refused = refusal("chat", path, seq_len=400)
+    _, said = shown("chat", path, f"data.allow_missing=[{missing}]")
+
+    assert expected in refused and "a.jsonl:2" in refused and f"data.allow_missing=[{missing}]" in refused
+    assert expected in said
+
+
+def test_a_special_token_in_a_message_is_reported_with_its_place(tmp_path):
+    _, said = shown("chat", write_lines(tmp_path / "a.jsonl", [chat("q", "a"), chat("q", "a<|endoftext|>")]))
+
+    assert "special token in a message; the first is <|endoftext|> at" in said and "a.jsonl:2" in said
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -111,8 +123,9 @@ def test_function_turns_are_calls_in_the_form_of_the_template(tmp_path, with_cal
     records = [{"conversations": [{"from": speaker, "value": text} for speaker, text in turn]} for turn in turns]
     path = write_lines(tmp_path / "a.jsonl", records)
 
-    documents, said = shown("chat", path)
+    documents, said = shown("chat", path, "data.allow_missing=tools")
 
+    assert not report_for("chat", path, seq_len=400).ok
     assert shown("chat", path, with_calls) == ([f"user:q$assistant:[!{one}!{two}$]tool:3$assistant:[a$]"] * 2, "")
     assert f"[[{one}, {two}]$]" in documents[0] and "2 function turn(s) are learned as plain answers" in said
 

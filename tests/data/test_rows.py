@@ -56,19 +56,43 @@ def test_conversations_of_mixed_lengths_pack_tightly_and_stay_whole(tmp_path):
     assert np.count_nonzero(inputs) / inputs.size > 0.98
 
 
-def test_long_conversations_are_cut_or_left_out_and_reported(tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [chat("q", "fits"), chat("q", "x" * 99), chat("q" * 99, "a"), chat("q")])
+@pytest.fixture
+def some_too_long(tmp_path):
+    return write_lines(tmp_path / "a.jsonl", [chat("q", "fits"), chat("q", "x" * 99), chat("q" * 99, "a"), chat("q")])
 
-    report = report_for("chat", path, seq_len=30)
 
-    assert spelt(learned(corpus_of("chat", path, seq_len=30))) == "x" * 12 + "fits$"
-    cut, skipped = (finding.message for finding in report.findings if finding.rule == "records-lost")
-    assert "2 of 4 records are longer" in cut
-    assert "1 of them keep no answer" in cut
-    assert "data.seq_len=118 " in cut
-    assert "1 of 4 records are empty or have no answer" in skipped
-    assert sum(c.truncated for c in report_for("chat", path, seq_len=118).draft.facts.data.counts) == 0
-    assert "Raise data.seq_len" in refusal("chat", path, seq_len=8)
+def test_long_conversations_are_refused_with_the_length_that_holds_them(some_too_long):
+    report = report_for("chat", some_too_long, seq_len=30)
+
+    (error,) = report.errors
+    assert "2 of 4 records are longer" in error.message and "a.jsonl:2" in error.message
+    assert "data.overlong=drop" in error.message and error.fix == ["data.seq_len=118"]
+    assert sorted(spelt(learned(corpus_of("chat", some_too_long, seq_len=118))).split("$")) == [
+        "",
+        "a",
+        "fits",
+        "x" * 99,
+    ]
+
+
+def test_long_conversations_are_cut_or_left_out_on_request(some_too_long):
+    report = report_for("chat", some_too_long, "data.overlong=cut", seq_len=30)
+
+    assert spelt(learned(corpus_of("chat", some_too_long, "data.overlong=cut", seq_len=30))) == "x" * 12 + "fits$"
+    assert spelt(learned(corpus_of("chat", some_too_long, "data.overlong=drop", seq_len=30))) == "fits$"
+    said = {finding.rule: finding.message for finding in report.findings}
+    assert "2 of 4 records are longer" in said["overlong-records"]
+    assert "1 of them keep no answer" in said["overlong-records"]
+    assert "1 of 4 records are empty or have no answer" in said["records-lost"]
+    assert "Raise data.seq_len" in refusal("chat", some_too_long, "data.overlong=cut", seq_len=8)
+
+
+def test_the_end_of_a_text_is_learned_unless_it_is_to_be_left_over(tmp_path):
+    (path := tmp_path / "a.txt").write_text("0123456789abcdefghij")
+
+    assert spelt(learned(corpus_of("text", path))) == "123456789abcdefghij$"
+    assert spelt(learned(corpus_of("text", path, "data.keep_tail=false"))) == "123456789abcdefg"
+    assert "does not fill one sequence" in refusal("text", path, "data.keep_tail=false", seq_len=32)
 
 
 def test_a_fraction_is_held_out_of_training(tmp_path):

@@ -149,7 +149,7 @@ def files(tmp_path):
 def test_a_turn_is_learned_from_its_prompt_through_its_stop_token_in_a_template_with(files, name):
     source, record, expected = SHAPES[name]
 
-    assert shown(*files(source, record), TOKENS) == ([expected], "")
+    assert shown(*files(source, record), TOKENS, "data.split_turns=false") == ([expected], "")
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "thinking"])
@@ -166,8 +166,8 @@ def test_reasoning_that_earlier_turns_lose_is_counted_and_split_turns_keeps_it(f
         template(HEADING + LAST_TRACE + "{{ m.content }}<end>"), reasoned("q", "a", "r", "b", "s", "c"), chat(*"qarb")
     )
 
-    _, warned = shown(*data, TOKENS)
-    documents, said = shown(*data, TOKENS, "data.split_turns=true")
+    _, warned = shown(*data, TOKENS, "data.split_turns=false")
+    documents, said = shown(*data, TOKENS)
 
     assert "strips 2 reasoning trace(s)" in warned and "a.jsonl:1" in warned and "data.split_turns=true" in warned
     assert said == ""
@@ -182,8 +182,8 @@ def test_reasoning_that_earlier_turns_lose_is_counted_and_split_turns_keeps_it(f
 def test_answers_with_no_stop_token_are_counted_and_split_turns_gives_them_one(files):
     data = files(template("{{ m.role[0] }}: {{ m.content }}; ", prompt="a: "), chat(*"qarb"))
 
-    assert "no stop token after 1 answer(s)" in shown(*data)[1]
-    assert shown(*data, "data.split_turns=true") == (["u: q; a: [a$]", "u: q; a: a; u: r; a: [b$]"], "")
+    assert "no stop token after 1 answer(s)" in shown(*data, "data.split_turns=false")[1]
+    assert shown(*data) == (["u: q; a: [a$]", "u: q; a: a; u: r; a: [b$]"], "")
 
 
 @pytest.mark.parametrize(
@@ -203,10 +203,23 @@ def test_answers_with_no_stop_token_are_counted_and_split_turns_gives_them_one(f
         (TRACE + "{% generation %}{{ m.content }}{% endgeneration %}", reasoned("q", "a"), "leaves 1 reasoning"),
     ],
 )
-def test_what_a_template_drops_is_counted_with_the_fix(files, body, record, expected):
-    _, said = shown(*files(template(HEADING + body + "<end>"), record), TOKENS)
+def test_what_a_template_drops_is_refused_with_the_fix(files, body, record, expected):
+    data = files(template(HEADING + body + "<end>"), record)
+
+    said = refusal(*data, TOKENS, seq_len=400)
+    (allowance,) = shlex.split(said.rpartition(": ")[2])
 
     assert expected in said and "data.chat_template" in said and "split_turns" not in said
+    assert expected in shown(*data, TOKENS, allowance)[1]
+
+
+def test_a_turn_far_into_a_conversation_is_split_where_its_history_is_rewritten(files):
+    marks_last_question = "{{ '!' if m.role == 'user' and loop.revindex <= 2 }}"
+    data = files(template(HEADING + marks_last_question + "{{ m.content }}<end>"), chat(*"qa" * 20))
+
+    documents, _ = shown(*data, TOKENS)
+
+    assert documents == ["<u>q<end><a>a<end>" * turn + "<u>!q<end><a>[a<end>]" for turn in range(20)]
 
 
 def test_a_stop_token_that_the_tokenizer_lacks_is_refused_and_the_fix_works(files):

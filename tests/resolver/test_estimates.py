@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.resolver.asking import H100S, LLAMA, SMALL_LLAMA, check
+from tests.resolver.asking import H100S, LLAMA, PLAIN, SMALL_LLAMA, check
 from trainyard.plan.families import FAMILIES, family_shape
 
 pytestmark = pytest.mark.usefixtures("machine")
 
 
 def derived(line):
-    return check(line).to_json()["plan"]
+    return check(f"{PLAIN} {line}").to_json()["plan"]
 
 
 @pytest.mark.parametrize(("stage", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.9)])
@@ -76,7 +76,9 @@ def test_the_pipeline_bubble():
 
 def test_a_save_copies_as_much_with_replicated_shards_as_without():
     asked = f"{LLAMA} {H100S} cluster.nodes=4 sharding.stage=3"
-    whole, grouped = (derived(f"{asked} {more}")["memory"] for more in ("", "sharding.group_size=8"))
+    whole, grouped = (
+        derived(f"{asked} {more}")["memory"] for more in ("sharding.group_size=32", "sharding.group_size=8")
+    )
 
     assert grouped["optimizer_bytes"] == 4 * whole["optimizer_bytes"]
     assert grouped["host_saving_bytes"] == whole["host_saving_bytes"]
@@ -95,7 +97,7 @@ def test_overhead_is_a_gpus_alone_and_grows_with_its_groups_of_ranks():
 def test_of_two_equally_full_gpus_the_one_full_of_activations_is_warned():
     def warnings(asked):
         need = derived(asked)["memory"]["total_bytes"]
-        report = check(f"{asked} check.device_memory_gib={need / 0.92 / 2**30}")
+        report = check(f"{PLAIN} {asked} check.device_memory_gib={need / 0.92 / 2**30}")
         return [finding.rule for finding in report.warnings]
 
     assert "device-memory" in warnings(f"{LLAMA} {H100S} sharding.stage=3 batch.micro_size=8")

@@ -15,7 +15,7 @@ FP8 = "precision=bf16 precision.fp8=tensorwise"
 @pytest.mark.parametrize(
     ("asked", "rule", "fix"),
     [
-        ("precision.fp8=rowwise", "fp8-needs-bf16", "precision=bf16"),
+        ("precision=fp32 precision.fp8=rowwise", "fp8-needs-bf16", "precision=bf16"),
         ("precision.dtype=fp16 precision.fp8=rowwise", "fp8-needs-bf16", "precision.dtype=bf16"),
         (f"{FP8} cluster.gpu=a100_80gb", "fp8-device", "precision.fp8=none"),
         ("precision=fp16 precision.fp8=rowwise cluster.gpu=t4_16gb", "fp8-device", "precision.fp8=none"),
@@ -50,7 +50,7 @@ def test_the_notes_of_a_run_that_passes():
 
     assert said("precision=bf16") == []
     assert said(f"{large} train.compile=true parallel.tp=8") == ["fp8-scales"]
-    assert said(large) == ["fp8-scales", "fp8-without-compile"]
+    assert said(f"{large} train.compile=false") == ["fp8-scales", "fp8-without-compile"]
     assert said(FP8) == ["fp8-device", "fp8-scales"]
     assert said(f"{FP8} data.seq_len=25 batch.micro_size=2") == ["fp8-device", "fp8-tokens", "fp8-scales"]
 

@@ -95,6 +95,12 @@ def test_stage_2_keeps_whole_the_gradients_that_its_slice_cuts(more, record_prop
         SMALL_LLAMA | {"model_type": "gemma2", "head_dim": 16},
         SMALL_LLAMA | {"model_type": "mixtral", "num_local_experts": 4},
         SMALL_LLAMA | {"model_type": "gpt_neox"},
+        # No count follows these, so their estimates rest on what the survey measured.
+        SMALL_LLAMA | {"model_type": "olmo2", "pad_token_id": 0},
+        SMALL_LLAMA | {"model_type": "gemma3_text", "head_dim": 16},
+        SMALL_LLAMA | {"model_type": "starcoder2"},
+        SMALL_LLAMA | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+        {"model_type": "bloom", "hidden_size": 64, "n_layer": 2, "n_head": 4, "vocab_size": 300},
         {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128, "vocab_size": 300},
     ],
     ids=lambda config: config["model_type"],

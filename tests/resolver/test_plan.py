@@ -70,8 +70,11 @@ def test_a_slower_network_favours_less_data_parallel_traffic(layouts):
 
 
 def test_offload_is_a_last_resort(layouts):
-    assert "offload" not in str([layout["overrides"] for layout in layouts(f"{LLAMA} {H100S}")])
-    assert "sharding.offload_optimizer=true" in layouts(f"{LLAMA} cluster.gpu=a100_40gb")[0]["overrides"]
+    def offloads(asked):
+        return {check(asked, *each["overrides"]).plan.config.sharding.offload_optimizer for each in layouts(asked)}
+
+    assert offloads(f"{LLAMA} {H100S}") == {False}
+    assert offloads(f"{LLAMA} cluster.gpu=a100_40gb") == {True}
 
 
 def test_the_text_labels_its_times_and_ends_with_a_command(cli):
@@ -106,7 +109,7 @@ def test_the_sample_text_rules_out_no_layout_but_the_users_data_does(cli, tmp_pa
     (tmp_path / "short.txt").write_text("Too short.")
 
     code, text, _ = cli("plan", *asked)
-    refused, refusal, _ = cli("plan", *asked, "data=text", f"data.path={tmp_path}/short.txt")
+    refused, refusal, _ = cli("plan", *asked, "data=text", "data.keep_tail=false", f"data.path={tmp_path}/short.txt")
 
     assert code == 0 and "add your own data" in text
     assert refused == 2 and "enough-data" in refusal
@@ -132,14 +135,14 @@ def test_overlap_is_searched_and_each_layout_names_its_limit(layouts):
 
     (free,), (held,) = layouts(asked), layouts(f"{asked} sharding.overlap=false")
 
-    assert "sharding.overlap=true" in free["overrides"]
+    assert (free["overlap"], held["overlap"]) == (True, False)
     assert free["estimated_step_seconds"] < held["estimated_step_seconds"]
     assert held["limited_by"].startswith("dp traffic")
 
 
 @pytest.mark.parametrize(("model", "gpus"), [("llama3_8b", 2), ("llama3_70b", 16)])
 def test_the_fewest_gpus_fit_and_one_size_less_does_not(cli, model, gpus):
-    asked = f"model={model} precision=bf16 data.seq_len=2048 {H100S}"
+    asked = f"model={model} precision=bf16 precision.main_grad=false data.seq_len=2048 {H100S}"
     smaller = "cluster.procs_per_node=1" if gpus == 2 else "cluster.nodes=1"
 
     answer = json.loads(cli("plan", "--json", "--fewest-gpus", "--top", 1, *asked.split())[1])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.resolver.asking import H100S, LLAMA, check, rules
+from tests.resolver.asking import H100S, LLAMA, PLAIN, check, rules
 from trainyard.resolver import repair
 from trainyard.resolver.checker import Checker
 
@@ -128,7 +128,12 @@ def test_what_only_the_user_can_supply_is_named(cli):
 
 
 def test_an_error_behind_one_that_has_a_fix_is_the_one_left_to_the_user(cli):
-    machine = ["cluster.gpu=rtx4090_24gb", "cluster.procs_per_node=5", "check.host_memory_gib=32"]
+    machine = [
+        "cluster.gpu=rtx4090_24gb",
+        "cluster.procs_per_node=5",
+        "check.host_memory_gib=32",
+        "batch.global_size=1024",
+    ]
 
     _, text, _ = cli("check", "model=llama3_70b", *machine)
 
@@ -156,7 +161,7 @@ def test_json_holds_what_could_be_derived_after_errors(cli):
 
 
 def test_memory_is_drawn_against_the_gpu(cli):
-    fits, overruns = (cli("check", *f"{LLAMA} {H100S} sharding.stage={stage}".split())[1] for stage in (3, 0))
+    fits, overruns = (cli("check", *f"{LLAMA} {H100S} {PLAIN} sharding.stage={stage}".split())[1] for stage in (3, 0))
 
     assert "of 79.6 GiB on the fullest GPU" in fits and "....]" in fits
     assert "O|O" in overruns

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.resolver.asking import H100S, LLAMA, SMALL_LLAMA, check, found, rules
+from tests.resolver.asking import H100S, LLAMA, PLAIN, SMALL_LLAMA, check, found, rules
 from trainyard.host.machine import Device, host_memory_bytes, select_visible
 from trainyard.resolver import facts
 from trainyard.resolver.checker import Checker
@@ -39,8 +39,8 @@ REFUSED = [
     ("precision.dtype=bf16 cluster.gpu=T4_16GB", "bf16-device", "precision.dtype=fp16"),
     ("cluster.gpu=H100", "unknown-gpu", "cluster.gpu=h100_80gb"),
     ("cluster.device=cuda", "visible-devices", "cluster.device=cpu"),
-    ("schedule.warmup_steps=101", "warmup-past-end", "schedule.warmup_steps=5"),
-    ("model.context=32", "context-length", "data.seq_len=32"),
+    ("train.steps=100 schedule.warmup_steps=101", "warmup-past-end", "schedule.warmup_steps=5"),
+    ("model.context=32 data.seq_len=64", "context-length", "data.seq_len=32"),
     ("model.vocab=100", "tokenizer-fits-vocab", "model.vocab=257"),
     ("model.hidden=100 model.heads=8 model.kv_heads=8", "model-heads", "model.hidden=96"),
     ("model.heads=8 model.kv_heads=3", "model-heads", "model.kv_heads=2"),
@@ -49,7 +49,6 @@ REFUSED = [
     (f"precision=fp16 {SCALE}.initial=2 {SCALE}.minimum=8", "loss-scale-range", f"{SCALE}.minimum=2.0"),
     ("cluster.nodes=2", "local-is-one-node", f"cluster.nodes=1 {RANKS}=2"),
     ("train.steps=5 train.profile_step=6", "profile-step", "train.profile_step=5"),
-    ("task.kind=classification", "task-fits-model", "task.kind=causal_lm"),
     ("run.dir=/dev/null/run", "run-folder", "run.dir=null"),
     ("optimizer.kind=adamv", "unknown-plugin", "optimizer.kind=adamw"),
     ("task.kind=causal_ml", "unknown-plugin", "task.kind=causal_lm"),
@@ -80,13 +79,16 @@ WARNED = [
     ("cluster=torchrun", "remote-device"),
     ("cluster.gpu=h100_80gb cluster.device=cpu", "gpu-unused"),
     (f"cluster.gpu=h100_80gb precision=bf16 cluster.nodes=2 {RANKS}=2 parallel.tp=4", "tp-across-nodes"),
-    ("cluster.gpu=h100_80gb", "gpu-in-fp32"),
-    (f"cluster.gpu=h100_80gb precision.tf32=true {RANKS}=2", "gpu-without-overlap"),
+    ("cluster.gpu=h100_80gb precision=fp32", "gpu-in-fp32"),
+    (
+        f"cluster.gpu=h100_80gb precision.tf32=true {RANKS}=2 parallel.dp=2 sharding.overlap=false",
+        "gpu-without-overlap",
+    ),
     ("cluster.gpu=v100_32gb precision.tf32=true", "tf32-device"),
     ("precision.tf32=true", "tf32-device"),
     ("precision=bf16 precision.tf32=true", "no-effect"),
     ("+deepspeed.activation_checkpointing.cpu_checkpointing=true", "deepspeed-no-effect"),
-    (f"{ZERO}.max_live_parameters=1e9", "deepspeed-no-effect"),
+    (f"sharding.stage=1 {ZERO}.max_live_parameters=1e9", "deepspeed-no-effect"),
 ]
 
 
@@ -161,6 +163,7 @@ def test_a_model_that_cannot_be_split_is_refused_and_the_advice_passes(model_fol
     ("asked", "rule", "words"),
     [
         ("model=hf", "model-path", "needs model.path"),
+        ("task.kind=classification", "task-fits-model", "data of your own"),
         ("model=hf model.path={folder} data.tokenizer=bytes", "model-path", "no weights"),
         ("data.tokenizer={folder}", "tokenizer-path", "holds no tokenizer"),
         ("train.init_from={folder}", "init-from", "checkpoint"),
@@ -177,7 +180,7 @@ def test_a_path_that_holds_the_wrong_thing_is_refused(model_folder, asked, rule,
 def test_data_must_fill_a_sequence_and_should_fill_a_batch(tmp_path, sequences, severities):
     (path := tmp_path / "few.txt").write_text("x" * (32 * sequences + 9))
 
-    report = check(f"data=text data.path={path} data.seq_len=32 batch.global_size=4")
+    report = check(f"data=text data.path={path} data.seq_len=32 batch.global_size=4 data.keep_tail=false")
 
     judged = [(finding.rule, finding.severity) for finding in report.findings if finding not in report.unchecked]
     assert judged == [("enough-data", severity) for severity in severities]
@@ -191,7 +194,7 @@ def test_another_deepspeed_is_refused_here_and_only_noted_for_another_machine(ma
 
 
 def test_a_clear_overrun_is_refused_and_the_fix_keeps_the_batch():
-    report = check(f"{LLAMA} {H100S} sharding.stage=0")
+    report = check(f"{LLAMA} {H100S} parallel.dp=8 sharding.stage=0 precision.main_grad=true")
     fixed = check("", *report.repaired)
 
     assert rules(report.errors) == ["device-memory"]
@@ -201,7 +204,7 @@ def test_a_clear_overrun_is_refused_and_the_fix_keeps_the_batch():
 
 @pytest.mark.parametrize(("room", "severities"), [(0.99, ["error"]), (1.05, ["warning"]), (1.15, [])])
 def test_the_severity_follows_the_room_left(room, severities):
-    asked = f"{LLAMA} {H100S} batch.micro_size=1"  # or the micro-batch would shrink to fit
+    asked = f"{LLAMA} {H100S} {PLAIN} batch.micro_size=1"
     need = check(asked).to_json()["plan"]["memory"]["total_bytes"]
     report = check(f"{asked} check.device_memory_gib={room * need / 2**30}")
 
@@ -209,7 +212,7 @@ def test_the_severity_follows_the_room_left(room, severities):
 
 
 def test_an_estimate_can_be_waived_and_is_still_shown():
-    report = check(f"{LLAMA} {H100S} sharding.stage=0 check.waive=[device-memory]")
+    report = check(f"{LLAMA} {H100S} parallel.dp=8 sharding.stage=0 check.waive=[device-memory]")
 
     assert report.ok
     assert found(report, "device-memory").message.startswith("Waived")
@@ -230,7 +233,7 @@ def test_on_the_cpu_all_ranks_share_the_host(machine):
     wide = "model.hidden=768 batch.micro_size=1 sharding.stage=0"
 
     assert check(wide).ok
-    assert rules(check(f"{wide} {RANKS}=4").errors) == ["host-memory"]
+    assert rules(check(f"{wide} parallel.dp=4").errors) == ["host-memory"]
 
 
 @pytest.mark.parametrize(

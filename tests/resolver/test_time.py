@@ -5,12 +5,12 @@ import json
 import pytest
 
 import trainyard
-from tests.resolver.asking import H100S, LLAMA, SMALL_LLAMA, check, found, rules
+from tests.resolver.asking import H100S, LLAMA, PLAIN, SMALL_LLAMA, check, found, rules
 from trainyard.host.gpus import GPUS, gpus_called
 from trainyard.host.machine import Device
 
 pytestmark = pytest.mark.usefixtures("machine")
-NODE = f"{LLAMA} {H100S} batch.micro_size=1"
+NODE = f"{LLAMA} {H100S} {PLAIN} batch.micro_size=1"
 DESCRIBED = (
     "check.device_memory_gib=79.6 check.gpu_tflops=989 check.gpu_memory_gb_per_second=3350 check.gpu_capability=9"
 )
@@ -69,7 +69,7 @@ def test_there_is_a_time_after_errors_and_none_for_unknown_hardware():
         ("train.compile=true", "precision.fp8=tensorwise", "matrices", pytest.approx(0.56, abs=0.03)),
         ("cluster.nodes=4 cluster.network_gbit=20", "cluster.network_gbit=10", "dp", pytest.approx(2, rel=0.02)),
         (
-            "cluster.nodes=4 sharding.stage=3 cluster.network_gbit=10",
+            "cluster.nodes=4 sharding.stage=3 sharding.group_size=32 cluster.network_gbit=10",
             "sharding.group_size=8",
             "dp",
             pytest.approx(0.05, abs=0.05),
@@ -95,7 +95,9 @@ def test_attention_is_timed_on_the_lengths_of_the_users_documents(tmp_path, cli)
     for name, length in (("short", 64), ("long", 4096)):
         record = json.dumps({"text": "a" * (length - 1)})  # and the token that ends it
         (tmp_path / f"{name}.jsonl").write_text(f"{record}\n" * (2**16 // length + 1))
-    asked = f"precision=bf16 {H100S} data=text data.seq_len=512 model.context=512 data.path={tmp_path}"
+    asked = (
+        f"precision=bf16 {H100S} data=text data.seq_len=512 data.keep_tail=false model.context=512 data.path={tmp_path}"
+    )
 
     short, long = (time_of(f"{asked}/{name}.jsonl")["parts"]["attention"] for name in ("short", "long"))
 
@@ -107,6 +109,8 @@ def test_a_job_that_ends_before_its_first_checkpoint_is_warned(monkeypatch, tmp_
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     asked = f"{NODE} cluster=slurm train.steps=2000 cluster.time=2:00:00"
+    assert "time-limit" not in rules(check(asked).findings)  # the clock saves in time
+    asked += " checkpoint.minutes=0"
 
     warning = found(check(asked), "time-limit")
 
@@ -139,7 +143,7 @@ def test_a_gpu_that_is_described_is_timed_as_the_tables_own():
 
 def test_a_rack_of_gb200s_keeps_its_traffic_off_the_network():
     def dp_seconds(nodes, gbit):
-        asked = f"{LLAMA} cluster.gpu=gb200_186gb cluster.procs_per_node=4 cluster.nodes={nodes}"
+        asked = f"{LLAMA} {PLAIN} cluster.gpu=gb200_186gb cluster.procs_per_node=4 cluster.nodes={nodes}"
         return time_of(f"{asked} cluster.network_gbit={gbit}")["parts"]["dp"]
 
     assert dp_seconds(16, 1) == dp_seconds(16, 400)

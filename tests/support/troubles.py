@@ -45,3 +45,14 @@ class LittleMemory(Callback):
         torch.ones(64, 64).sum().item()
         limit = psutil.Process().memory_info().vms + 600_000_000
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+class NoRoomFromStep4(Callback):
+    """From then on, the last rank has room for three sequences at once."""
+
+    def start(self, run):
+        self.is_short = run.plan.batch.micro_size > 3 and run.rank == run.plan.world_size - 1
+
+    def before_step(self, step):
+        if step >= 4 and self.is_short:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 is full.")

@@ -246,6 +246,8 @@ class _Search:
         size, per_rank = base.batch.global_size, base.batch.accumulation
         sizes = self._choices("batch.micro_size", divisors(per_rank))
         sizes = [micro for micro in sizes if self._choices("batch.accumulation", [per_rank // micro])]
+        if base.precision.delay_scale and base.config.has_effect("precision.delay_scale"):  # which needs a sum
+            sizes = [micro for micro in sizes if micro < per_rank] or sizes
         recomputes = self._choices("train.recompute", [False, "selective", True])
         for micro in sizes:  # each with the least recomputation that lets it fit
             for index, recompute in enumerate(recomputes):

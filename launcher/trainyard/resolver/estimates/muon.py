@@ -1,13 +1,10 @@
 """What Muon changes: its matrices have one moment, and orthogonalising them takes room and time."""
 
 import math
-import re
 from collections import Counter
 
 from trainyard.plan.groups import ROUND_ELEMENTS
-from trainyard.resolver.draft import Underivable
 from trainyard.resolver.estimates.workload import FP32, Share, Workload
-from trainyard.resolver.trained import Tensors, muon_tensors, trained_tensors
 
 BF16 = 2
 ITERATIONS = 5
@@ -15,11 +12,11 @@ ITERATIONS = 5
 
 def momentum_parameters(work: Workload, share: Share) -> int:
     """Counts the parameters that have Muon's fp32 momentum in place of AdamW's moments, on the fullest rank."""
-    tensors, degrees, stage = _tensors(work), work.degrees, work.sharding.stage
-    if not tensors:
+    shapes, degrees, stage = work.muon_shapes, work.degrees, work.sharding.stage
+    if not shapes:
         return 0
     trained = work.trained(share)
-    whole = sum(math.prod(shape) // (degrees.ep if len(shape) == 3 else 1) for shape in tensors.values())
+    whole = sum(count * (math.prod(shape) // (degrees.ep if len(shape) == 3 else 1)) for shape, count in shapes.items())
     matrices = min(trained.parameters, whole * share.layers // (work.shape.layers * degrees.tp))
     if stage == 0:
         return matrices
@@ -64,15 +61,6 @@ def _ranks(work: Workload) -> int:
 
 def _matrix_counts(work: Workload) -> Counter[tuple[int, int]]:
     counts = Counter[tuple[int, int]]()
-    for *stack, rows, columns in _tensors(work).values():
-        counts[rows, columns] += math.prod(stack)
+    for (*stack, rows, columns), tensors in work.muon_shapes.items():
+        counts[rows, columns] += tensors * math.prod(stack)
     return counts
-
-
-def _tensors(work: Workload) -> Tensors:
-    if not work.config.optimizer.is_muon:
-        return {}
-    try:
-        return muon_tensors(work.config, trained_tensors(work.config, work.shape, work.survey))
-    except (re.error, OverflowError, RecursionError):  # the rule optimizer-groups reports the pattern
-        raise Underivable from None

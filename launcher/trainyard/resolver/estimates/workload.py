@@ -1,5 +1,7 @@
 """What the estimates rest on, and the part of the model that one rank holds."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +15,9 @@ from trainyard.plan.splitting import Cut, Splitting
 from trainyard.plan.survey import DOWN, EAGER, PACKED, UP, Survey
 from trainyard.resolver.attention import attention_kernels, has_dropout
 from trainyard.resolver.deepspeed.config import zero_settings
-from trainyard.resolver.draft import Draft
+from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.span import attended_span
-from trainyard.resolver.trained import quantized_parameters, trained_share
+from trainyard.resolver.trained import muon_tensors, quantized_parameters, trained_share, trained_tensors
 
 FP32 = 4
 BYTES = {"fp32": FP32, "bf16": 2, "fp16": 2}
@@ -72,6 +74,7 @@ class Workload:
     quantized: int  # frozen parameters that are kept in 4 bits
     trained_share: float  # of the parameters, under model.freeze and model.train_only
     moments: int  # fp32 values that the optimizer keeps for each weight
+    muon_shapes: Counter[tuple[int, ...]]  # of the tensors that Muon takes
     zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
 
     @classmethod
@@ -103,6 +106,7 @@ class Workload:
             quantized=quantized_parameters(config, draft.facts.survey),
             trained_share=trained_share(config, draft.shape, draft.facts.survey),
             moments=moment_count(draft),
+            muon_shapes=_muon_shapes(draft),
             zero=zero_settings(draft),
         )
 
@@ -221,6 +225,17 @@ class Workload:
     def _own_elements(self, cut: Cut) -> int:
         elements = cut.elements * self.split(cut.width) // cut.width if cut.width else cut.elements
         return elements // self.degrees.ep if cut.is_stack else elements
+
+
+def _muon_shapes(draft: Draft) -> Counter[tuple[int, ...]]:
+    config = draft.config
+    if not config.optimizer.is_muon:
+        return Counter()
+    try:
+        tensors = muon_tensors(config, trained_tensors(config, draft.shape, draft.facts.survey))
+    except (re.error, OverflowError, RecursionError):  # the rule optimizer-groups reports the pattern
+        raise Underivable from None
+    return Counter(map(tuple, tensors.values()))
 
 
 def moment_count(draft: Draft) -> int:

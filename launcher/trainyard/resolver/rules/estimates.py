@@ -111,7 +111,9 @@ def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
     kills a rank without a word."""
     need, room = host_memory(Workload.of(draft)), host_room(draft)
     if room is None:
-        offloads = any(draft.config[name] for name in OFFLOAD_KEYS)
+        # A host seldom has less memory than its GPUs together.
+        is_modest = need.saving <= (device_room(draft) or 0) * draft.procs_per_node
+        offloads = any(draft.config[name] for name in OFFLOAD_KEYS) and not is_modest
         yield Problem(
             f"Not checked: that each node has the {format_bytes(need.saving)} of memory that it needs during a save. "
             "Set check.host_memory_gib.",

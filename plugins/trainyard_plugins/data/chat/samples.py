@@ -23,6 +23,7 @@ from trainyard_plugins.data.tokenizers import Span, Tokenizer
 
 _DROPPED = {"answer": Notice.DROPPED_ANSWER, "reasoning": Notice.DROPPED_REASONING, "call": Notice.DROPPED_CALL}
 _TOOL_ROLES = ("tool", "function", "ipython")
+_LONGEST_HISTORY = 32  # messages. Beyond it a turn is judged by its neighbours, or the work would grow as a square
 _REASONED = [
     {"role": "user", "content": "Why?"},
     {"role": "assistant", "content": "Because.", "reasoning_content": "Let me think."},
@@ -108,13 +109,17 @@ class Sampler:
         return shares[::-1]
 
     def _surely_stays(self, index: int, conversation: Conversation, later: Rendering) -> bool:
-        """Settles most turns with one plain rendering, where finding their place takes several."""
+        """Settles most turns with a plain rendering, where finding their place takes several."""
+        if not any(turn.stop for turn in later.turns if turn.message == index) or any(later.unlearned([index])):
+            return False
+        messages, arguments = later.messages, conversation.arguments
         try:
-            ended = self._template.render(conversation.messages[: index + 1], conversation.arguments)
+            if index <= _LONGEST_HISTORY:
+                return later.text.startswith(self._template.render(messages[: index + 1], arguments))
+            ended, going_on = _around(index, messages)
+            return self._template.render(going_on, arguments).startswith(self._template.render(ended, arguments))
         except TemplateRefuses:
             return False
-        stops = any(turn.stop for turn in later.turns if turn.message == index)
-        return stops and later.text.startswith(ended) and not any(later.unlearned([index]))
 
     def _ending_with(self, index: int, conversation: Conversation) -> Rendering | None:
         try:
@@ -187,6 +192,17 @@ class Sampler:
             f"{self._tokenizer.name}, so generation could not stop at it. Name a template that was made for this "
             f"tokenizer in data.chat_template, or add the tokens: {fix}"
         )
+
+
+def _around(index: int, messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Returns a short conversation that ends with this turn, and one that goes on to the last question."""
+    roles = [message["role"] for message in messages]
+    before = [place for place in range(index) if roles[place] == "assistant"]
+    ended = messages[: before[0]] + messages[before[-1] : index + 1] if before else messages[: index + 1]
+    next_answer = next((place for place in range(index + 1, len(roles)) if roles[place] == "assistant"), len(roles))
+    questions = [place for place in range(next_answer, len(roles)) if roles[place] == "user"]
+    last_exchange = messages[questions[-1] : questions[-1] + 2] if questions else []
+    return ended, ended + messages[index + 1 : next_answer + 1] + last_exchange
 
 
 def _is_printed_raw(message: Message, rendering: Rendering) -> bool:
