@@ -62,7 +62,7 @@ def ours(path: Path, template: str, scratch: str) -> int:
     """Prepares the file, and returns the number of learned tokens."""
     overrides = [f"data.path={path}", f"data.cache_dir={scratch}", f"data.seq_len={SEQ_LEN}", "data=chat"]
     overrides += [f"data.tokenizer={TOKENIZER}", f"data.chat_template={template_file(template)}"]
-    overrides += ["model.vocab=49152", f"model.context={SEQ_LEN}"]
+    overrides += ["model.vocab=49152", f"model.context={SEQ_LEN}", "data.overlong=cut"]  # as TRL does
     report = check_and_prepare(Checker(), overrides)
     if not report.plan or not report.plan.data:
         sys.exit(report.errors[0].message)

@@ -28,6 +28,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
 
 RANKS, LR = 2, 5e-5
@@ -99,11 +100,13 @@ def race(case: str, folder: Path, steps: int) -> tuple[Result, Result]:
     from trainyard.resolver.checker import Checker
 
     overrides = [
+        *PLAIN,
         *("model=hf", f"model.path={MODELS[case]}", "model.dropout=0", f"data={case}"),
         *(f"data.path={write_data(case, folder, steps)}", f"data.seq_len={SEQ_LEN[case]}"),
         *("cluster.device=cpu", f"cluster.procs_per_node={RANKS}", "sharding.stage=2"),
         *(f"batch.micro_size={ROWS[case]}", "batch.accumulation=1", f"data.cache_dir={folder / 'tokens'}"),
         *(f"optimizer.lr={LR}", "optimizer.weight_decay=0", "schedule=constant", "schedule.warmup_steps=0"),
+        "data.keep_tail=false" if case == "text" else "data.overlong=cut",  # as the Trainer's data
         f"train.steps={steps}" if case == "text" else "train.epochs=1",
     ]
     plan = check_and_prepare(Checker(launching=True), overrides).plan

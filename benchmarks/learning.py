@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
+from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
 from trainyard.runs.journal import Tail
 
@@ -18,6 +19,7 @@ STEPS = 300
 RATES = {"adamw": (3e-4, 1e-3, 3e-3), "muon": (3e-3, 1e-2, 3e-2)}
 RATE = "optimizer.lr=1e-3"
 SETTINGS = [f"train.steps={STEPS}", "train.eval_every=10", "batch.global_size=16", "data.eval_fraction=0.003"]
+SETTINGS += ["data.seq_len=64", "optimizer.betas=[0.9,0.999]", "optimizer.weight_decay=0.01", *PLAIN]
 VARIANTS = {
     "moments": ("precision=fp32", ["optimizer.state_dtype=bf16", "optimizer.state_dtype=int8"]),
     "fp8": ("precision=bf16", ["precision.fp8=tensorwise", "precision.fp8=rowwise"]),

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from benchmarks.layout import PLAIN
 from trainyard.host.cores import usable_cores
 from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
@@ -49,7 +50,7 @@ class Llama:
         (folder / "config.json").write_text(json.dumps(config))
         tokens = folder / f"tokens-{row}-{document}.npy"
         np.save(tokens, np.random.default_rng(0).integers(self.vocab, size=(rows * row // document + 1, document)))
-        common = [f"model.path={folder}", "model.pretrained=false", "train.steps=1000", *overrides]
+        common = [f"model.path={folder}", "model.pretrained=false", "train.steps=1000", *PLAIN, *overrides]
         common += ["data=tokens", f"data.path={tokens}", f"data.seq_len={row}", f"data.cache_dir={folder / 'cache'}"]
         return {kind: _plan([f"model={kind}", *common]) for kind in KINDS}
 

@@ -12,6 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
 from trainyard import check
 from trainyard.launch.measuring import measure
@@ -45,7 +46,7 @@ def main() -> int:
         for layout in json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["layouts"]:
             print(f"measured {layout['measured_step_seconds']:.2f} s: {' '.join(layout['overrides'])}")
         for number, other in enumerate(OTHERS):
-            overrides = [*job, *other.split()]
+            overrides = [*job, *PLAIN, *other.split()]
             predicted = check(overrides).to_json()["plan"]["time"]["step_seconds"]
             found = measure(Checker(launching=True), overrides, RunFolder(Path(str(number))), STEPS, sys.stderr)
             if found.seconds is None:

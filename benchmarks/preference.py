@@ -22,6 +22,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from benchmarks.fine_tuning import ANSWER_WORDS, MOST_WORDS, QUESTION_WORDS, SPREAD
+from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
 
 PAIRS_IN_A_BATCH, SEQ_LEN, LR = 4, 1024, 5e-6
@@ -50,7 +51,7 @@ def ours(model: str, pairs: Path) -> Callable[[], object]:
     from trainyard_plugins.training.trainer import Trainer
 
     words = f"model=hf task=dpo data=preference data.seq_len={SEQ_LEN} batch.global_size=1 train.epochs=1".split()
-    words += [f"model.path={model}", f"data.path={pairs}", f"optimizer.lr={LR}", "cluster.device=cpu"]
+    words += [f"model.path={model}", f"data.path={pairs}", f"optimizer.lr={LR}", "cluster.device=cpu", *PLAIN]
     report = check_and_prepare(Checker(launching=True), [*words, f"data.cache_dir={pairs.parent}"])
     plan = report.plan
     assert plan and "records-lost" not in [finding.rule for finding in report.findings], report.findings

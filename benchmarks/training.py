@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
+from benchmarks.layout import PLAIN
 from benchmarks.race import Contender, markdown_table, race
 from trainyard.plan.data import SAMPLE
 from trainyard.runs.journal import Tail
 
 STEPS = 60
-OURS = ["trainyard", "train", "cluster.device=cpu", "cluster.procs_per_node=2", "sharding.stage=2"]
+OURS = ["trainyard", "train", *PLAIN, "cluster.device=cpu", "cluster.procs_per_node=2", "sharding.stage=2"]
 THEIRS = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.bare_update import find_peers
+from benchmarks.layout import PLAIN
 from benchmarks.race import Contender, markdown_table, race
 from trainyard import check
 
@@ -55,6 +56,7 @@ def ours(device: str, parameters: int, tensors: int, stage: int, offload: bool) 
     here = "benchmarks.whole_step"
     report = check(
         [
+            *PLAIN,
             *(f"model._target_={here}.Dense", f"model.args={{parameters:{parameters},tensors:{tensors}}}"),
             *(f"task._target_={here}.OutputIsTheLoss", f"data._target_={here}.one_sample", "batch.global_size=1"),
             *(f"cluster.device={device}", "cluster.procs_per_node=1", "precision=bf16", "schedule=constant"),

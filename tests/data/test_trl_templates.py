@@ -123,7 +123,7 @@ def prepared(tokenizer, name, record, split_turns=False):
     data = Data(kind="chat", chat_template=str(FOLDER / f"{name}.jinja"), split_turns=split_turns)
     counts = RecordCounts()
     segments = documents_of(data, tokenizer)([Record(record, Path("chat.jsonl"), 1)], counts)
-    documents = [Document((words & TOKEN).tolist(), (words & COUNTED != 0).tolist()) for words, _ in segments]
+    documents = [Document((words & TOKEN).tolist(), (words & COUNTED != 0).tolist()) for words, *_ in segments]
     return documents, counts.notices
 
 

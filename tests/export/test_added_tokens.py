@@ -41,5 +41,6 @@ def test_the_export_has_the_tokens_and_stops_at_the_trained_one(tmp_path, asked,
     torch.testing.assert_close(rows[259], old_rows.mean(0))  # it is never an input
 
 
-def test_lora_cannot_learn_them(asked):
-    assert rules(check("model=hf lora.rank=2", *asked).errors) == ["lora-added-tokens"]
+def test_lora_learns_them_in_whole_embeddings(asked):
+    assert check("model=hf lora.rank=2", *asked).plan.config.lora.modules == ("model.embed_tokens", "lm_head")
+    assert rules(check("model=hf lora.rank=2 lora.modules=[]", *asked).errors) == ["lora-added-tokens"]

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from tests.support.commands import metrics
 from tests.support.hf_models import Bigram, save_model
 from tests.support.hf_runs import load, mean_loss, train
 from trainyard.cli import main
@@ -80,6 +81,31 @@ def test_the_newest_the_best_or_a_named_checkpoint_is_taken(run, tmp_path, capsy
     for number, (words, step) in enumerate([([run], 2), ([run, "--best"], 1), ([first], 1)]):
         assert export(*words, tmp_path / str(number), "--json") == 0
         assert json.loads(capsys.readouterr().out)["step"] == step
+
+
+def test_a_run_that_patience_ended_gives_its_best_checkpoint(tmp_path, capsys):
+    worsening = ["train.steps=9", "train.eval_every=1", "train.patience=1", "optimizer.lr=1e3", "clipping.max_norm=9"]
+    train(tmp_path / "run", 2, *DECODER, "data.eval_fraction=0.2", *worsening)
+    held_out = [record["eval_loss"] for record in metrics(tmp_path / "run")]
+
+    for number, (words, step) in enumerate([([], held_out.index(min(held_out)) + 1), (["--last"], len(held_out))]):
+        assert export(tmp_path / "run", tmp_path / str(number), *words, "--json") == 0
+        assert json.loads(capsys.readouterr().out)["step"] == step
+    assert min(held_out) < held_out[-1]
+
+
+def test_the_weights_keep_the_dtype_of_their_source(tmp_path):
+    save_model(tmp_path / "start")
+    load(tmp_path / "start").bfloat16().save_pretrained(tmp_path / "start")
+    train(tmp_path / "run", 2, "model=hf", f"model.path={tmp_path / 'start'}")
+
+    assert (
+        export(tmp_path / "run", tmp_path / "out") == export(tmp_path / "run", tmp_path / "wide", "--dtype=fp32") == 0
+    )
+
+    for name, dtype in (("out", torch.bfloat16), ("wide", torch.float32)):
+        assert {tensor.dtype for tensor in load_file(tmp_path / name / "model.safetensors").values()} == {dtype}
+        assert f"torch.{json.loads((tmp_path / name / 'config.json').read_text())['dtype']}" == str(dtype)
 
 
 def test_relative_paths_are_those_of_the_folder_where_the_run_started(tmp_path, monkeypatch):

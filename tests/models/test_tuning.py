@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.resolver.asking import check, found
+from tests.resolver.asking import check, found, rules
 from tests.support import hf_runs
 from tests.support.hf_models import save_model
 from tests.support.plans import SMALL, plan_for
@@ -239,7 +239,7 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize(
     ("line", "rule"),
     [
-        ("model.quantize=nf4", "quantize"),
+        ("model.quantize=nf4 lora.rank=0", "quantize"),
         (f"{QLORA} parallel.tp=2", "quantize"),
         (f"{QLORA} precision=bf16 precision.fp8=rowwise", "quantize"),
         ("model.freeze=[embed_token]", "frozen-parts"),
@@ -249,7 +249,6 @@ def llama(tmp_path_factory):
         ("lora.rank=2 lora.modules=[layers]", "lora-modules"),
         ("lora.rank=2 lora.targets=['(q']", "lora-targets"),
         ("lora.rank=2 lora.experts=true", "lora-experts"),
-        ("lora.rank=2 lora.init_from=nowhere", "lora-init-from"),
     ],
 )
 def test_what_cannot_work_is_refused_with_a_fix(llama, line, rule):
@@ -259,3 +258,9 @@ def test_what_cannot_work_is_refused_with_a_fix(llama, line, rule):
 
     assert not report.ok
     assert check("", *words, *found(report, rule).fix).ok
+
+
+def test_no_command_drops_an_adapter_that_is_not_found(llama):
+    report = check("lora.rank=2 lora.init_from=nowhere", *llama)
+
+    assert rules(report.left_to_user) == ["lora-init-from"] and not report.fix

@@ -217,12 +217,17 @@ def test_a_sweep_ranks_by_held_out_accuracy(files, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "rule"),
-    [("task=dpo", "task-fits-data"), ("PAIRS", "task-fits-data"), ("PAIRS task=dpo model._target_=a.B", "pairs-model")],
+    ("line", "rule", "fix"),
+    [
+        ("PAIRS", "task-fits-data", ["task=dpo"]),
+        ("task=dpo", "task-fits-data", []),  # only the user has the pairs
+        ("PAIRS task=dpo model._target_=a.B", "pairs-model", []),
+    ],
 )
-def test_what_does_not_fit_is_refused_with_a_fix(files, line, rule):
+def test_what_does_not_fit_is_refused_with_a_fix_that_keeps_the_job(files, line, rule, fix):
     words = line.replace("PAIRS", " ".join(files[0])).split()
 
     finding = found(check("", *words), rule)
 
-    assert check("", *words, *finding.fix).ok
+    assert finding.fix == fix
+    assert check("", *words, *fix).ok == bool(fix)

@@ -159,8 +159,8 @@ def test_an_element_wise_torch_optimizer_runs_sharded_and_resumes_on_another_lay
 def test_an_optimizer_that_needs_whole_parameters_is_refused_under_sharding_and_runs_without(tmp_path):
     asked = [*SMALL, "cluster.procs_per_node=2", "optimizer._target_=torch.optim.Adafactor", "optimizer.lr=0.01"]
 
-    (finding,) = check(asked).errors
-    plan = plan_for(*asked, *finding.fix)
+    (finding,) = check([*asked, "sharding.stage=1"]).errors
+    plan = plan_for(*asked)
     steps = on_ranks(2, compare, plan, 3, False)[0]
     on_ranks(2, go_on, plan, 1, None, tmp_path / "saved")
     resumed, _ = on_ranks(2, go_on, plan, 2, tmp_path / "saved")[0]

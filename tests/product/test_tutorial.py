@@ -53,7 +53,7 @@ def test_the_fine_tune_learns_and_its_export_writes_text(followed):
     assert printed.partition(prompt)[2].partition("\n")[0].strip()
 
 
-def test_the_sweep_finds_the_rate_of_the_recipe(followed):
+def test_the_sweep_finds_the_better_rate(followed):
     folder, printed = followed
 
     results = json.loads((folder / "sweeps/rates/results.json").read_text())

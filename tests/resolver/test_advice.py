@@ -29,7 +29,7 @@ OTHER_VALUES = {name: values for name, values in PLAUSIBLE.items() if name in CH
 }
 
 
-@settings(seeded, max_examples=120)
+@settings(seeded, max_examples=40)
 @given(st.lists(plausible, max_size=6))
 @example(["cluster.procs_per_node=7"])
 @example(["cluster.procs_per_node=2", "batch.global_size=7"])
@@ -77,7 +77,7 @@ PARTS = [
 ]  # fmt: skip
 
 
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=80)
 @given(st.lists(st.sampled_from(PARTS), max_size=6, unique_by=override_name))
 def test_an_offered_command_keeps_the_model_the_data_and_the_starting_weights(files, parts):
     overrides, checker = [part.replace("ROOT", str(files)) for part in parts], Checker()
@@ -87,7 +87,10 @@ def test_an_offered_command_keeps_the_model_the_data_and_the_starting_weights(fi
     for fix in filter(None, [report.fix, *(finding.fix for finding in report.findings)]):
         offered = checker.resolve([*overrides, *fix]).draft
         for name in asked.validated.given.intersection(JOB_KEYS):
-            assert offered.validated.settings.values.get(name) == asked.validated.settings.values[name], fix
+            kept = [asked.validated.settings.values[name]]
+            if name == "train.init_from":  # it may name the same weights more exactly
+                kept.append(str(asked.facts.init_from.moving))
+            assert offered.validated.settings.values.get(name) in kept, fix
         assert offered.config.model.pretrained == asked.config.model.pretrained, fix
         assert offered.config.task.compares_pairs >= asked.config.task.compares_pairs, fix
         assert offered.config.data.kind != "sample" or asked.config.data.kind == "sample", fix

@@ -84,7 +84,7 @@ def test_model_data_and_machine_are_enough(cli, pretrained, chats, config, machi
     plan, chosen = report.to_json()["plan"], report.plan.config
     assert (report.errors, report.warnings) == ([], [])
     assert plan["time"]["step_seconds"] <= 1.1 * best["estimated_step_seconds"]
-    assert (chosen.precision.dtype, chosen.precision.gradients, chosen.data.seq_len) == ("bf16", "fp32", 1024)
+    assert (chosen.precision.dtype, chosen.precision.gradients, chosen.data.seq_len) == ("bf16", "fp32", 2048)
     assert 1 <= plan["epochs"] < 1.2 and plan["steps"] >= 8
     assert not chosen.sharding.offload_optimizer
 
@@ -128,12 +128,13 @@ def test_the_toy_stays_a_toy_and_each_choice_has_its_reason(cli):
 
 
 def test_the_report_gives_the_length_in_epochs_and_tokens(cli, chats):
-    plan = check(chats).plan
+    asked = f"{chats} model.context=4096"
+    plan = check(asked).plan
 
-    text = cli("check", *chats.split())[1]
+    text = cli("check", *asked.split())[1]
 
     assert f"epoch(s) of {plan.data.samples:,} sequences, about 1,0" in text
-    assert "data.seq_len=1024: it holds the longest record, of 1,018 tokens" in text
+    assert "data.seq_len=2048" in text and "the longest record, of 1,018 tokens" in text
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_weights_from_bf16_stay_out_of_fp16_while_fp32_fits(pretrained):
         return in_force(f"{pretrained(config | {'dtype': 'bfloat16'})} cluster.gpu=t4_16gb {more}")["precision.dtype"]
 
     assert dtype(SMALL_LLAMA) == "fp32"
-    assert dtype(QWEN3_8B, "model.quantize=nf4 check.device_memory_gib=10 check.host_memory_gib=4") == "fp16"
+    assert dtype(QWEN3_8B, "model.quantize=nf4 check.device_memory_gib=9 check.host_memory_gib=4") == "fp16"
 
 
 def test_the_gpus_of_this_machine_get_a_layout(machine):
@@ -250,7 +251,7 @@ def test_fewer_checkpoints_are_kept_on_a_small_disk(monkeypatch, checkpoints, ke
 def test_an_interpolation_gives_the_chosen_value(chats):
     values = in_force(f"{chats} tracker.name=at-${{optimizer.lr}}-${{data.seq_len}} tracker=mlflow")
 
-    assert values["tracker.name"] == f"at-{values['optimizer.lr']}-1024" != "at-0.0003-1024"
+    assert values["tracker.name"] == f"at-{values['optimizer.lr']}-2048" != "at-0.0003-2048"
 
 
 def test_a_secret_stays_a_reference_in_the_config_in_force(monkeypatch):

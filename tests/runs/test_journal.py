@@ -54,5 +54,6 @@ def test_status_and_a_resume_take_far_less_memory_than_the_metrics_have_bytes(tm
         tracemalloc.stop()
 
     assert peak < journal.size_of(run.metrics) / 10
-    assert ranked["points"][0]["value"] == alone["loss"] == pytest.approx(1 / steps)
+    assert ranked["points"][0]["value"] == pytest.approx(sum(1 / (steps - back) for back in range(1000)) / 1000)
+    assert alone["loss"] == pytest.approx(1 / steps)
     assert saved_loss == journal.last_with(run.metrics, "loss")["loss"] == 1 / (steps - 500)

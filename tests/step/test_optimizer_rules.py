@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.resolver.asking import check, found
+from tests.resolver.asking import check
 from trainyard.config.overrides import merge_overrides
 from trainyard.plan import Plan
 
@@ -70,6 +70,6 @@ def test_torchs_muon_is_sent_to_ours(target):
     assert (fixed.kind, fixed.lr, fixed.weight_decay, fixed.momentum) == ("muon", 1e-3, 0.1, 0.95)
 
 
-def test_the_kind_alone_warns_that_there_is_no_momentum():
-    assert found(check("optimizer.kind=muon"), "muon-momentum").fix == ["optimizer.momentum=0.95"]
+def test_the_kind_alone_has_momentum():
+    assert check("optimizer.kind=muon").plan.config.optimizer.momentum == 0.95
     assert check("optimizer=muon optimizer.momentum=0").findings == []

@@ -1,5 +1,6 @@
 """Short runs on the device under test."""
 
+from tests.resolver.asking import PLAIN
 from tests.support.device import DEVICE, PACKED, on_device
 from tests.support.plans import plan_for
 from trainyard_plugins.models.attention import kernels_used
@@ -8,7 +9,8 @@ from trainyard_plugins.verification.verdict import verify
 
 def device_plan(ranks, *asked):
     batch = ["batch.micro_size=2", f"batch.global_size={4 * ranks}"]
-    return plan_for(f"cluster.device={DEVICE}", f"cluster.procs_per_node={ranks}", *PACKED, *batch, *asked)
+    machine = [f"cluster.device={DEVICE}", f"cluster.procs_per_node={ranks}"]
+    return plan_for(*machine, *PLAIN.split(), "precision=fp32", *PACKED, *batch, *asked)
 
 
 def _verify(plan):

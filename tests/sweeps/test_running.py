@@ -29,7 +29,9 @@ def test_trials_that_share_only_the_journal_differ_are_valid_and_home_in(tmp_pat
         point, plan = search.plan(name)
         assert (plan.config.sharding.stage, search.plan(name)[0]) == (1, point)
         tried.append(plan.config.optimizer.lr)
-        (run := search.folder.point(name)).metrics.write_text(json.dumps({"loss": (tried[-1] - 0.3) ** 2}) + "\n")
+        (run := search.folder.point(name)).metrics.write_text(
+            json.dumps({"step": 1, "loss": (tried[-1] - 0.3) ** 2}) + "\n"
+        )
         run.write_status("finished")
         search.tell(name)
 

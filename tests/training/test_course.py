@@ -5,13 +5,14 @@ import json
 import pytest
 import torch
 
-from tests.resolver.asking import check, found
+from tests.resolver.asking import check, found, rules
 from tests.support import hf_runs
 from tests.support.commands import metrics, succeeded, trainyard
 from tests.support.hf_models import save_model
 from tests.support.pairs import text_pairs, write_pairs
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
+from trainyard.resolver.checker import Checker
 from trainyard_plugins.export.tokenizer import byte_tokenizer
 from trainyard_plugins.training.course import is_due
 from trainyard_plugins.training.sampling import Sampler
@@ -96,11 +97,20 @@ def test_epochs_count_the_items_of_your_own_dataset():
     assert "Not checked" in found(check("", *words), "epochs").message
 
 
+def test_a_dataset_that_cannot_be_counted_is_refused_only_where_epochs_were_asked_for():
+    unset, by_epochs = (
+        Checker(launching=True).check(["data._target_=only.on_the.Nodes", *more]) for more in ([], ["train.epochs=1"])
+    )
+
+    assert unset.plan.steps == 100 and "Set train.steps" in found(unset, "epochs").message
+    assert "epochs" in rules(by_epochs.errors)
+
+
 @pytest.mark.parametrize(
     ("line", "rule"),
     [
         ("train.patience=2 train.eval_every=5", "patience"),
-        ("train.patience=2 data.eval_fraction=0.1", "patience"),
+        ("train.patience=2 data.eval_fraction=0.1 train.evals_per_epoch=0", "patience"),
         ("train.sample_prompts=[a] model._target_=a.B", "sample-prompts"),
     ],
 )

@@ -25,11 +25,11 @@ def test_a_planted_lack_of_memory_ends_in_the_losses_of_an_unbroken_run(tmp_path
 
     done = succeeded(trainyard("train", *words))
 
-    assert "Rank 1 ran out of memory" in done.stdout and "goes on by itself with batch.micro_size=3" in done.stdout
+    assert "Rank 1 ran out of memory" in done.stdout and "goes on by itself with batch.micro_size=1" in done.stdout
     assert losses(tmp_path) == pytest.approx(unbroken_losses(), rel=1e-5)
     assert [record["step"] for record in metrics(tmp_path)] == list(range(1, 13))
     assert json.loads((tmp_path / "status.json").read_text())["restarts"] == 0
-    assert plan_for(*words, "train.steps=20").batch.micro_size == 3  # and a resume does not run into it again
+    assert plan_for(*words, "train.steps=20").batch.micro_size == 1  # and a resume does not run into it again
 
 
 @pytest.mark.slow

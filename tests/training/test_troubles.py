@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.resolver.asking import H100S, LLAMA, check, rules
+from tests.resolver.asking import H100S, LLAMA, PLAIN, check, rules
 from tests.support.commands import losses, succeeded, trainyard
 from tests.support.plans import SMALL, plan_for
 from tests.support.scene import PATIENCE
@@ -106,7 +106,7 @@ def test_out_of_memory_the_command_in_the_error_learns_the_same_in_less(tmp_path
     ],
 )
 def test_the_leaner_settings_pass_the_check_and_need_less(asked, changed):
-    words = f"{LLAMA} {H100S} batch.global_size=32 {asked}"
+    words = f"{LLAMA} {H100S} {PLAIN} batch.global_size=32 {asked}"
     draft = check(words).draft
 
     changes = leaner_changes(draft)

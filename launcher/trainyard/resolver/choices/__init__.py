@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from trainyard.config.schema import Config
-from trainyard.resolver.choices.batch import batch_options, with_epochs, with_warmup_held
+from trainyard.resolver.choices.batch import batch_options, with_epochs, with_warmup_held, without_uncounted_epochs
 from trainyard.resolver.choices.earlier import with_runs_own
 from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
 from trainyard.resolver.choices.learning import precision_options, with_adapters, with_optimizer
@@ -22,7 +22,7 @@ def choose(draft: Draft, gather: Gather) -> Draft:
     options = (
         with_warmup_held(sized)
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)
-        for precise in precision_options(sequenced)
+        for precise in precision_options(without_uncounted_epochs(sequenced))
         for sized in batch_options(precise)
     )
     first = None

@@ -14,6 +14,7 @@ USUAL_STEPS = 100  # that a batch should leave to an epoch
 SMALL_BATCH, FEW_STEPS = 8, 16  # a smaller batch is noisy, and is taken only to leave this many steps
 FEWEST_STEPS = 8  # below which GPUs share sequences, in place of each taking its own
 FOR_WARMUP = "schedule.warmup_steps asks for so many"
+UNCOUNTED = "a first try, as your dataset could not be counted"
 
 
 def with_epochs(draft: Draft) -> Draft:
@@ -24,15 +25,28 @@ def with_epochs(draft: Draft) -> Draft:
     return with_choices(draft, {"train.epochs": 1.0}, "one pass over your data")
 
 
+def without_uncounted_epochs(draft: Draft) -> Draft:
+    """The user's own dataset may open only on the nodes, and then the length of an epoch is not known."""
+    own = draft.facts.own_data
+    if own and own.problem and "train.epochs" in draft.validated.chosen:
+        return _in_steps(draft, draft.config.train.steps, UNCOUNTED)
+    return draft
+
+
 def with_warmup_held(draft: Draft) -> Draft:
     """Lengthens a run whose length was chosen, until it holds the warm-up that the user set."""
     warmup, chosen = draft.config.schedule.warmup_steps, draft.validated.chosen
     with suppress(Underivable):
         is_ours = "train.steps" in chosen or "train.epochs" in chosen
         if warmup and is_ours and not draft.facts.run.plan and draft.steps < warmup:
-            draft = with_values(draft, {"train.steps": warmup, "train.epochs": None})
-            others = {name: reason for name, reason in chosen.items() if name != "train.epochs"}
-            draft.validated.chosen = others | {"train.steps": FOR_WARMUP}
+            return _in_steps(draft, warmup, FOR_WARMUP)
+    return draft
+
+
+def _in_steps(draft: Draft, steps: int, reason: str) -> Draft:
+    others = {name: why for name, why in draft.validated.chosen.items() if name != "train.epochs"}
+    draft = with_values(draft, {"train.steps": steps, "train.epochs": None})
+    draft.validated.chosen = others | {"train.steps": reason}
     return draft
 
 

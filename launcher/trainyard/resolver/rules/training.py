@@ -74,9 +74,15 @@ def _without_args(draft: Draft) -> Changes:
 def epochs(draft: Draft) -> Iterator[Problem]:
     """The steps of a run by epochs follow from the number of sequences, which preparing the data gives."""
     data = draft.config.data
+    own = draft.facts.own_data
+    if own and own.problem and draft.config.train.epochs is None:
+        yield Problem(
+            f"{own.problem} So the length of an epoch is not known, and the run takes {draft.steps:,} steps. "
+            "Set train.steps to the number that you want.",
+            severity=WARNING,
+        )
     if draft.config.train.epochs is None or draft.facts.data.prepared:
         return
-    own = draft.facts.own_data
     if own and own.problem:
         yield Problem(f"{own.problem} A run by epochs needs its length. Give train.steps in their place.")
     elif not own:

@@ -22,6 +22,7 @@ from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.architecture import from_config, text_settings
 from trainyard_plugins.models.hf.attention import install_attention
+from trainyard_plugins.models.hf.networks import fuse_gelu
 
 TOKENS = 64
 
@@ -79,6 +80,7 @@ class _Meter:
         self.model, self.is_packed, self.blocks = model, route in PACKED_ROUTES, text_blocks(model)
         if self.is_packed:
             install_attention(model)
+            fuse_gelu(model)
         for block in self.blocks:
             block.forward = partial(self._run_once, block is self.blocks[-1], kind_of(block), block.forward)
         self.by_kind: dict[Hashable, tuple[int, Any]] = {}  # the bytes, and the result

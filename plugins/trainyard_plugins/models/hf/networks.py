@@ -48,9 +48,7 @@ class PackedNetwork(nn.Module):
         self.context = context
         self.model, self.objective, self.attention = model, objective, install_attention(model)
         self.balancing_weight = _balancing_weight(model)
-        for name, module in list(model.named_modules()):
-            if isinstance(module, NewGELUActivation):  # the same function, in one pass over memory and not eight
-                model.set_submodule(name, nn.GELU(approximate="tanh"))
+        fuse_gelu(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
         tokens = self.objective.inputs(batch)
@@ -135,3 +133,10 @@ class UnpackedNetwork(nn.Module):
         loss = self.objective.loss_sum(ModelOutput(logits[:-1].unflatten(0, tokens.shape)), batch, loss_weight)
         terms_per_token = self.objective.count(on_host(batch)) / max(1, int(needed.sum()))
         return Output(None, loss + imbalance * (self.balancing_weight * terms_per_token))
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    """The same function, in one pass over memory and not eight."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
