@@ -1,12 +1,14 @@
 """Files that are whole or absent, and that say which format they have."""
 
 import errno
+import hashlib
 import json
 import os
 import tempfile
 import uuid
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,17 @@ def cache_root() -> Path:
     if chosen := os.environ.get("TRAINYARD_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard"
+
+
+def memo_path(kind: str, question: object) -> Path:
+    return cache_root() / kind / f"{hashlib.sha256(ascii(question).encode()).hexdigest()[:32]}.json"
+
+
+def remember(memo: Path, answer: dict[str, Any]) -> None:
+    """A memo only saves work, so a cache that cannot be written is no error."""
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        write_json(memo, answer)
 
 
 def flush_to_disk(path: Path) -> None:

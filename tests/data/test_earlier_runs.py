@@ -10,6 +10,7 @@ import pytest
 
 from tests.data.preparing import chat, plan_of, refusal, report_for, write_lines
 from trainyard.plan import Plan
+from trainyard_plugins.export.sources import Sources
 from trainyard_plugins.export.tokenizer import run_tokenizer, stop_token_ids
 
 STORED_RUN = next((Path(__file__).parents[1] / "product" / "stored").glob("format-*")) / "run"
@@ -43,7 +44,7 @@ def earlier_run(tmp_path):
         plan["data"] = {"folder": f"/gone/{earlier_folder_name(path)}", "samples": 1, "vocab": 257}
         plan["data"]["digest"] = plan["learning"]["data.path"] = EARLIER_DIGEST
         del plan["chosen"], plan["config"]["data.keep_tail"], plan["config"]["data.allow_missing"]
-        for key in ("data.split_turns", "data.added_tokens", "data.overlong"):
+        for key in ("data.split_turns", "data.added_tokens", "data.overlong", "data.isolate_held_out"):
             del plan["learning"][key], plan["config"][key]
         (folder / "plan.json").write_text(json.dumps(plan))
         return "chat", path, f"run.dir={folder}"
@@ -82,7 +83,7 @@ def test_the_export_knows_the_stop_tokens_and_added_tokens_without_the_cache(tmp
     stored = Plan.load(tmp_path / "plan.json")
     earlier = replace(stored, data=replace(stored.data, format=2, stop_tokens=[]))
 
-    tokenizer = run_tokenizer(stored.config)
+    tokenizer = run_tokenizer(stored.config, Sources(None, str(folder), None))
 
     assert tokenizer.encode("<new>", add_special_tokens=False) == [plan.data.vocab - 1] == [len(tokenizer) - 1]
     assert stop_token_ids(stored, tokenizer) == stop_token_ids(earlier, tokenizer) == [2]

@@ -6,9 +6,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests.support.commands import metrics
+from tests.support.commands import metrics, succeeded, trainyard
 from tests.support.hf_models import Bigram, save_model
 from tests.support.hf_runs import load, mean_loss, train
+from tests.support.plans import SMALL
 from trainyard.cli import main
 from trainyard.runs.checkpoints import mark_best
 
@@ -84,8 +85,8 @@ def test_the_newest_the_best_or_a_named_checkpoint_is_taken(run, tmp_path, capsy
 
 
 def test_a_run_that_patience_ended_gives_its_best_checkpoint(tmp_path, capsys):
-    worsening = ["train.steps=9", "train.eval_every=1", "train.patience=1", "optimizer.lr=1e3", "clipping.max_norm=9"]
-    train(tmp_path / "run", 2, *DECODER, "data.eval_fraction=0.2", *worsening)
+    worsening = ["train.steps=9", "train.eval_every=1", "train.patience=1", "optimizer.lr=3"]
+    succeeded(trainyard("train", *SMALL, "data.eval_fraction=0.2", *worsening, f"run.dir={tmp_path / 'run'}"))
     held_out = [record["eval_loss"] for record in metrics(tmp_path / "run")]
 
     for number, (words, step) in enumerate([([], held_out.index(min(held_out)) + 1), (["--last"], len(held_out))]):

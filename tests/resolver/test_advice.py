@@ -87,10 +87,7 @@ def test_an_offered_command_keeps_the_model_the_data_and_the_starting_weights(fi
     for fix in filter(None, [report.fix, *(finding.fix for finding in report.findings)]):
         offered = checker.resolve([*overrides, *fix]).draft
         for name in asked.validated.given.intersection(JOB_KEYS):
-            kept = [asked.validated.settings.values[name]]
-            if name == "train.init_from":  # it may name the same weights more exactly
-                kept.append(str(asked.facts.init_from.moving))
-            assert offered.validated.settings.values.get(name) in kept, fix
+            assert offered.validated.settings.values.get(name) == asked.validated.settings.values[name], fix
         assert offered.config.model.pretrained == asked.config.model.pretrained, fix
         assert offered.config.task.compares_pairs >= asked.config.task.compares_pairs, fix
         assert offered.config.data.kind != "sample" or asked.config.data.kind == "sample", fix

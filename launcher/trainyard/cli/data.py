@@ -15,7 +15,7 @@ from trainyard.config.overrides import override_name
 from trainyard.errors import Refused
 from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
-from trainyard.plan.data import read_prepared
+from trainyard.plan.data import describe_schema, read_prepared
 from trainyard.resolver.render import finding_lines, uses_colour
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.skips import read_skips
@@ -137,6 +137,8 @@ def _count_rows(shown: dict[str, Any], plan: Plan) -> Iterator[tuple[str, str]]:
     def total(name: str) -> int:
         return sum(source[name] for source in sources)
 
+    for schema in shown["schemas"]:
+        yield "fields", describe_schema(schema, with_file=len(shown["schemas"]) > 1)
     yield "records", f"{total('records'):,} read, {total('skipped') + total('dropped'):,} with nothing to learn from"
     if total("split_off"):
         yield "split", f"{total('split_off'):,} more samples, for turns that the template rewrites"

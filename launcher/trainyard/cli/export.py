@@ -1,9 +1,10 @@
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 
 from trainyard.cli.options import add_json_option, print_json, run_folder
+from trainyard.config.schema import changed_config
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.runs.checkpoints import BEST, MANIFEST, find_checkpoint
@@ -23,6 +24,7 @@ def configure(parser: ArgumentParser) -> None:
         "--dtype", choices=["fp32", "bf16", "fp16"], help="default: that of the pretrained weights, else fp32"
     )
     parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the size of each file; default: 5")
+    parser.add_argument("--model-path", metavar="FOLDER", help="where the files of the run's model.path are now")
     add_json_option(parser)
 
 
@@ -40,6 +42,8 @@ def run(arguments: Namespace) -> int:
             raise Refused(f"{out} exists, and export overwrites nothing. Name a new or empty folder.")
     except (OSError, RuntimeError) as error:
         raise Refused(f"RUN or OUT cannot be opened: {error}.") from error
+    if arguments.model_path:
+        plan = _with_model_at(plan, arguments.model_path)
     if arguments.adapter and not plan.config.lora.rank:
         raise Refused(f"{arguments.run} was trained without LoRA, so it has no adapters. Leave out --adapter.")
     if not plan.config.model.is_custom and not installed("transformers"):
@@ -54,7 +58,17 @@ def run(arguments: Namespace) -> int:
         if stopped_early:
             print("That step has the lowest held-out loss, and train.patience ended the run. --last takes the newest.")
         print(f"Load it with: {done.load_with}")
+        for remark in done.remarks:
+            print(f"note: {remark}")
     return 0
+
+
+def _with_model_at(plan: Plan, path: str) -> Plan:
+    if not plan.config.model.repository or plan.config.model.revision:
+        raise Refused("The run's model is not from a folder. Leave out --model-path.")
+    if not Path(path).is_dir():
+        raise Refused(f"--model-path {path}: there is no such folder.")
+    return replace(plan, config=changed_config(plan.config, {"model.path": str(Path(path).absolute())}))
 
 
 def find_run(name: str, best: bool) -> tuple[Plan, Path]:
@@ -67,4 +81,6 @@ def find_run(name: str, best: bool) -> tuple[Plan, Path]:
         raise Refused(f"{name} is one checkpoint. Name the run folder, or leave out --best.")
     if best and not (folder.checkpoints / BEST / MANIFEST).is_file():
         raise Refused(f"{name} has no best checkpoint, which takes held-out data to find. Leave out --best.")
-    return Plan.load(folder.plan), find_checkpoint(folder.checkpoints / BEST if best else named).resolve()
+    plan = Plan.load(folder.plan, to_launch=False)
+    plan = replace(plan, config=changed_config(plan.config, {"run.dir": str(folder.path)}))  # it may have moved
+    return plan, find_checkpoint(folder.checkpoints / BEST if best else named).resolve()

@@ -1,5 +1,6 @@
 """Runs a job other than training on this machine's ranks, in a folder that is then thrown away."""
 
+from dataclasses import replace
 from time import sleep
 from typing import Any
 
@@ -14,7 +15,7 @@ from trainyard.storage import read_json
 
 def run_ranks(function: str, plan: Plan, folder: RunFolder, result: str) -> dict[str, Any]:
     """Returns the JSON that `function` leaves in the file `result`."""
-    write_plan(plan, folder)
+    write_plan(replace(plan, keeps_result=False), folder)
     with LocalCluster(job=function).start(plan, folder) as job:
         exit_code = job.poll()
         while exit_code is None:

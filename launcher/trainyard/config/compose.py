@@ -11,12 +11,27 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from trainyard.config.hydra_settings import split_defaults
+from trainyard.config.list_items import change_in_list
 from trainyard.config.overrides import parse_override, parse_text_override
 from trainyard.config.schema import KEYS, holds_text
 from trainyard.config.settings import COMMAND_LINE, MAX_DEPTH, Origin, Settings, depth_of, flatten
 from trainyard.config.tree import BUILT_IN, RECIPES, ConfigTree
 from trainyard.errors import Refused, did_you_mean, nearest
 from trainyard.problems import Problem
+
+_OPEN = tuple(f"{name}." for name, key in KEYS.items() if key.is_open)
+
+
+def _clear_way(settings: Settings, name: str, value: object) -> None:
+    """Inside an open mapping, a value takes the place of a mapping, and a mapping that of a value."""
+    if not name.startswith(_OPEN):
+        return
+    if not isinstance(value, dict):
+        settings.remove(name)
+    parts = name.split(".")
+    for above in (".".join(parts[:end]) for end in range(3, len(parts) + isinstance(value, dict))):
+        settings.values.pop(above, None)
+        settings.origins.pop(above, None)
 
 
 class Composer:
@@ -34,6 +49,7 @@ class Composer:
         choices: dict[str, str] = {}
         unknown: dict[str, Problem] = {}
         asked: dict[str, str] = {}
+        added: dict[str, list[str]] = {}
         changes = []
         for text in overrides:
             override = parse_override(text)
@@ -50,26 +66,39 @@ class Composer:
             if isinstance(value, dict) or not self.is_group(name):
                 changes.append((name, value, spelling, override.is_delete()))
                 continue
-            for earlier in (unknown, choices, asked):
-                earlier.pop(name, None)
+            place = override.get_key_element().lstrip("+~")  # with its package
+            spelt = list(map(str, spelling if isinstance(spelling, list) else [spelling]))
+            if override.is_add() and place in added:  # each adds its own, as one list would
+                spelt = list(dict.fromkeys([*added[place], *spelt]))
+            for earlier in (unknown, choices, asked, added):
+                earlier.pop(place, None)
             if override.is_delete() or value is None:
-                choices[name] = f"~{name}"  # takes back a file's choice too
+                choices[place] = f"~{place}"  # takes back a file's choice too
                 continue
-            asked[name] = str(spelling)
-            if option := self._option(name, asked[name]):
-                prefix = "+" if override.is_add() and not (BUILT_IN / name).is_dir() else ""
-                choices[name] = f"{prefix}{override.get_key_element().lstrip('+')}='{option}'"
-            else:
-                unknown[name] = self._unknown_option(name, asked[name])
+            asked[place] = ",".join(spelt)
+            if override.is_add():
+                added[place] = spelt
+            options = [self._option(name, option) for option in spelt]
+            if None in options:
+                unknown[place] = self._unknown_option(name, spelt[options.index(None)])
+                continue
+            prefix = "+" if override.is_add() and not (BUILT_IN / place).is_dir() else ""
+            listed = ",".join(f"'{option}'" for option in options)
+            choices[place] = (
+                f"{prefix}{place}={listed if len(options) == 1 and not isinstance(value, list) else f'[{listed}]'}"
+            )
         settings = self._merged(tuple(choices.values())).copy()
         settings.choices = asked
         for group in choices:  # a choice replaces `precision: bf16` in a file, which is not one
             settings.values.pop(group, None)
             settings.origins.pop(group, None)
         for name, value, spelling, is_delete in changes:
+            if change_in_list(settings, name, value, spelling, is_delete):
+                continue
             if is_delete:
                 settings.remove(name)
             else:
+                _clear_way(settings, name, value)
                 settings.set(name, value, COMMAND_LINE, spelling)
         return settings, list(unknown.values())
 
@@ -119,7 +148,7 @@ class Composer:
             # Hydra refuses to remove a group that no file chooses, and the result is the same.
             kept = self._defaults_list(tuple(choice for choice in choices if choice not in removed))
             chosen = {path.rpartition("/")[0] for path, _ in kept}
-            parsed += [parse_override(choice) for choice in removed if choice[1:] in chosen]
+            parsed += [parse_override(choice) for choice in removed if choice[1:].partition("@")[0] in chosen]
         try:
             with warnings.catch_warnings(action="ignore"):
                 found = create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
@@ -159,6 +188,7 @@ class Composer:
                 key = f"{package}.{name}" if package else name
                 if depth_of(key, value) > MAX_DEPTH:
                     raise Refused(f"{origin}: {key[:60]}... is nested more than {MAX_DEPTH} levels deep. Shorten it.")
+                _clear_way(settings, key, value)
                 settings.values[key], settings.origins[key], settings.spellings[key] = value, origin, spellings[name]
                 if not by_user:
                     settings.presets[key] = value

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from trainyard.config.schema import KEYS, holds_text
@@ -13,7 +14,7 @@ from trainyard.errors import did_you_mean
 from trainyard.redaction import keep_secret
 
 MAX_TEXT = 1 << 16
-RESOLVERS = ("oc.env", "oc.select", "oc.decode", "now")
+RESOLVERS = ("oc.env", "oc.select", "oc.decode", "now", "hydra")
 
 
 class Unresolved(Exception):
@@ -40,7 +41,7 @@ def _parse(text: str, rule: str = "configValue", mode: str = "DEFAULT_MODE") -> 
 
 
 class Interpolator:
-    """Runs no resolver but the four of RESOLVERS: a config names no code that `check` would run."""
+    """Runs no resolver but those of RESOLVERS: a config names no code that `check` would run."""
 
     def __init__(
         self,
@@ -130,6 +131,10 @@ class Interpolator:
         first = str(args[0])
         if name == "now":
             return (self.now or datetime.now().astimezone()).strftime(first.replace("\0", ""))
+        if name == "hydra":
+            if first != "runtime.cwd":
+                raise Unresolved("of Hydra's own runtime, only ${hydra:runtime.cwd} is known")
+            return str(Path.cwd())
         if name == "oc.decode":
             return None if args[0] is None else self._visit(first, "singleElement", "VALUE_MODE")
         if name == "oc.select":

@@ -31,7 +31,16 @@ _TOKENIZER_SETTINGS = (
     "chat_template.json",
     *SERVING_FILES,
 )
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_MORE_VOCABULARIES = ("*.model", "tokenizer.model.v*", "*.tiktoken", "tekken.json")
+
+
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    """Returns those that transformers or a server may read the tokenizer from, by their names within the folder."""
+    others = ("generation_config.json", *SERVING_FILES)
+    patterns = [name for name in (*_TOKENIZER_SETTINGS, *VOCABULARIES, *_MORE_VOCABULARIES) if name not in others]
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {str(file.relative_to(folder)): file for file in files}
 
 
 def download_model(name: str, cache: Path, with_weights: bool = True) -> Path:
@@ -60,7 +69,7 @@ def download_model(name: str, cache: Path, with_weights: bool = True) -> Path:
 
 def download_tokenizer(name: str, cache: Path) -> None:
     snapshot = cached_snapshot(name, cache)
-    if snapshot and any((snapshot / file).is_file() for file in _VOCABULARIES):
+    if snapshot and any((snapshot / file).is_file() for file in VOCABULARIES):
         return
     with _explained(name, cache):
         from huggingface_hub import hf_hub_download, list_repo_files
@@ -70,7 +79,7 @@ def download_tokenizer(name: str, cache: Path) -> None:
         published = list_repo_files(name, revision=revision)
         settings = [file for file in published if any(fnmatch(file, pattern) for pattern in _TOKENIZER_SETTINGS)]
         # The vocabularies come last, so that a download that was cut short is not taken for a whole one.
-        for file in (*settings, *(file for file in _VOCABULARIES if file in published)):
+        for file in (*settings, *(file for file in VOCABULARIES if file in published)):
             hf_hub_download(name, file, revision=revision, cache_dir=cache)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from trainyard.config.schema import Config
 from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
+from trainyard.storage import memo_path, read_json_if_intact, remember
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -136,3 +137,18 @@ def _from_hub(name: str) -> Repository:
         raise
     except Exception:  # offline, or the client's own transport errors
         return Repository(unreachable=True)
+
+
+def dataset_commit(name: str, revision: str | None) -> str | None:
+    """Returns the commit that the hub has for a data set now or, if it does not answer, the one that it last had."""
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return revision
+    memo = memo_path("commits", (name, revision))
+    try:
+        from huggingface_hub import HfApi
+
+        commit = HfApi().dataset_info(name, revision=revision, timeout=5).sha
+    except Exception:  # offline, or the client's own errors, which reading the data set explains
+        return (read_json_if_intact(memo) or {}).get("commit")
+    remember(memo, {"commit": commit})
+    return commit

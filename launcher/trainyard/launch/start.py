@@ -30,6 +30,7 @@ from trainyard.resolver.checker import Checker
 from trainyard.resolver.choices.sequences import awaits_lengths
 from trainyard.resolver.remote import default_directory, is_remote, job_request
 from trainyard.resolver.report import Report
+from trainyard.runs.basis import keep_basis
 from trainyard.runs.folder import DEFAULT_PARENT, UNDER_WAY, RunFolder, RunResult, holds_sweep, unique_name
 from trainyard.runs.former_names import mark_if_new
 from trainyard.runs.lock import FolderLock
@@ -110,6 +111,8 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
         effective.pop(name, None)
     text = yaml.safe_dump(nest(effective), sort_keys=False, allow_unicode=True)
     plan.save(folder.plan)
+    if plan.keeps_result:
+        keep_basis(plan, folder)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")
     if plan.config.cluster.kind == "local":
         folder.submitted.unlink(missing_ok=True)

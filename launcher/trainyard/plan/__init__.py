@@ -16,6 +16,7 @@ from trainyard.plan.shape import Shape
 from trainyard.storage import read_json, write_json
 
 SLOW_DISK = 10  # how many times its estimate a save may take
+OF_A_LAUNCH = ("cluster.", "tracker.", "check.", "run.")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Plan:
     leaner: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
     pause_step: int | None = None  # for a point of a pruned sweep, which also stops once it has diverged
     chosen: dict[str, str] = field(default_factory=dict)  # the keys that the user left unset, each with its reason
+    reads_weights_again: bool = False  # those at model.path, which its checkpoints do not replace
+    roles_by_shape: bool = False  # the run began when every parameter of two dimensions counted as a matrix
     fallbacks: list[dict[str, Any]] = field(default_factory=list)  # ever leaner layouts, for `in_next_layout`
 
     @property
@@ -102,9 +105,12 @@ class Plan:
         write_json(path, {**derived, "config": self.stored_config()})
 
     @classmethod
-    def load(cls, path: Path) -> "Plan":
+    def load(cls, path: Path, to_launch: bool = True) -> "Plan":
+        """Without `to_launch`, the variables that only a launch reads need not be set."""
         try:
             stored = _with_classes(migrated_plan(read_json(path)))
+            for name in [name for name in stored["references"] if not to_launch and name.startswith(OF_A_LAUNCH)]:
+                del stored["references"][name], stored["config"][name]
             stored["config"] = _restore_config(stored["config"], stored["references"])
             return cls(**{member.name: stored[member.name] for member in fields(cls) if member.name in stored})
         except (OSError, ValueError, KeyError, TypeError) as error:

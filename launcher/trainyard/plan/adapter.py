@@ -1,5 +1,6 @@
 """The folder of a PEFT adapter, and where a run's tensors are in it."""
 
+import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ class Adapter:
     problem: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)  # by key, without PREFIX
+    whole: dict[str, str] = field(default_factory=dict)  # a digest of each tensor that is no adapter's matrix
 
 
 def gather_adapter(name: str) -> Adapter:
@@ -34,9 +36,10 @@ def gather_adapter(name: str) -> Adapter:
         config = dict(json.loads(read_text(folder / CONFIG)))
         with safe_open(folder / WEIGHTS, "np") as weights:
             shapes = {key.removeprefix(PREFIX): weights.get_slice(key).get_shape() for key in weights.offset_keys()}
+        whole = {key: _digest(folder / WEIGHTS, key) for key in shapes if ".lora_" not in key}
     except (OSError, RuntimeError, ValueError, TypeError, SafetensorError, Refused) as error:
         return Adapter(problem=f"The adapter in {name} cannot be read: {str(error)[:200]}. Copy or download it again.")
-    return Adapter(config=config, shapes=shapes)
+    return Adapter(config=config, shapes=shapes, whole=whole)
 
 
 def _within_text_side(name: str) -> str:
@@ -48,6 +51,27 @@ def adapter_keys(keys: Collection[str], names: Collection[str], aliases: Mapping
     """Maps each key to the name of the run's tensor that it holds. A key that holds none is left out."""
     ours = {_within_text_side(name): aliases.get(name, name) for name in (*names, *aliases)}
     return {key: ours[_within_text_side(key)] for key in keys if ours.get(_within_text_side(key)) in names}
+
+
+def untied_in(adapter: Adapter, aliases: Mapping[str, str]) -> tuple[str, str] | None:
+    """Returns two parameters that the model ties, and that have different values under the adapter."""
+    keys = {_within_text_side(key): digest for key, digest in adapter.whole.items()}
+    for tied in aliases.items():
+        held = [keys[name] for name in map(_within_text_side, tied) if name in keys]
+        if len(held) == 1 and not adapter.config.get("ensure_weight_tying"):  # PEFT leaves the other as it was
+            return tied
+        if len(set(held)) > 1:
+            return tied
+    return None
+
+
+def _digest(file: Path, key: str) -> str:
+    """The library gives a tensor in bf16 only to torch."""
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start, end = (header.get(PREFIX + key) or header[key])["data_offsets"]
+        stream.seek(start, 1)
+        return hashlib.sha256(stream.read(end - start)).hexdigest()
 
 
 def adapter_mismatch(adapter: Adapter, shapes: Mapping[str, Sequence[int]], aliases: Mapping[str, str]) -> str | None:

@@ -2,15 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused, did_you_mean
-from trainyard.host.hub import HUB_NAME, cached_config, gather_repository, split_revision
+from trainyard.host.hub import HUB_NAME, cached_config, dataset_commit, gather_repository, split_revision
 from trainyard.plan.data_files import (
     COMPRESSED,
     file_format,
@@ -22,13 +22,15 @@ from trainyard.plan.data_files import (
     walk,
 )
 from trainyard.plan.migration import as_in_cache_names
+from trainyard.plan.splits import declares_files
+from trainyard.plan.token_files import index_path, stated_dtype
 from trainyard.storage import cache_root, content_checksum, file_checksum, read_json_if_intact
 from trainyard.versions import installed
 
 SAMPLE = Path(__file__).parents[1] / "sample.txt"
-CACHE_FORMAT = 3
-# Format 2 misread some chats and texts. Its folders are not used for new runs, but a resume recognises their names.
-EARLIER_FORMAT = 2
+CACHE_FORMAT = 4
+# No new run uses an earlier format's folders, as each misread some files. A run goes on with its own of format 3.
+RESUMED_FORMAT, EARLIER_FORMAT = 3, 2
 _KEYS_ADDED_SINCE = (
     ", split_turns=False, added_tokens=(), quoted=None, as_chat=False, "
     "dataset=None, subset=None, revision=None, split='train', eval_split=None, max_records=None"
@@ -46,6 +48,7 @@ class PreparedData:
     digest: str  # of the training tokens, wherever their files lie
     vocab: int  # of the tokenizer, with data.added_tokens
     held_out_samples: int = 0
+    held_out_digest: str | None = None
     stop_tokens: list[int] = field(default_factory=list, hash=False)  # those that end the assistant's turns
     pad_token: int | None = None  # for pairs: a reward is read at the last token that is not this one
     revision: str | None = None  # the commit of data.dataset on the hub
@@ -73,6 +76,13 @@ class Notice(StrEnum):
     EQUAL_SIDES = "pairs_with_equal_sides"
     UNLIKE_PROMPTS = "pairs_with_unlike_prompts"
     PAIR_FIELD = "unread_fields_of_pairs"
+    RIVAL_FIELDS = "two_fields_for_one_role"
+    OTHER_FORM = "records_of_another_form"
+    UNUSED_INPUT = "unused_inputs"
+    NO_PROMPT = "missing_prompts"
+    NO_ANSWER = "missing_answers"
+    HELD_OUT_COPY = "copies_of_held_out_records"
+    ALL_HELD_OUT = "only_held_out_records"
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,34 @@ class RecordCounts:
     split_off: int = 0  # samples that data.split_turns added
     notices: dict[str, int] = field(default_factory=dict)  # how often each Notice was given
     first_notices: dict[str, str] = field(default_factory=dict)  # the place of the first, and what was found there
+    mappings: dict[str, str] = field(default_factory=dict)  # for some of them, the keys that would read the first
+    schemas: list[dict[str, Any]] = field(default_factory=list)  # each with its first `file`, `roles` and `unused`
+
+    def note(self, notice: Notice, found: str, place: str, mapping: str = "") -> None:
+        self.notices[notice] = self.notices.get(notice, 0) + 1
+        self.first_notices.setdefault(notice, f"{found} at {place}".lstrip())
+        if mapping:
+            self.mappings.setdefault(notice, mapping)
+
+
+def shown_schemas(sources: Iterable[RecordCounts]) -> list[dict[str, Any]]:
+    """Returns each once, with the first file that has it."""
+    alike = {repr((one["roles"], one["unused"])): one for counts in list(sources)[::-1] for one in counts.schemas[::-1]}
+    return list(alike.values())[::-1]
+
+
+def describe_schema(schema: Mapping[str, Any], with_file: bool) -> str:
+    roles = (role if names == [role] else f"{role}={'+'.join(names)}" for role, names in schema["roles"].items())
+    text = f"{', '.join(roles)}; unused: {', '.join(schema['unused']) or 'none'}"
+    text = f"{Path(schema['file']).name}: {text}" if with_file else text
+    return "".join(letter if letter.isprintable() else "?" for letter in text)  # data must not steer the terminal
+
+
+class RunsOwnData(NamedTuple):
+    """What a run that resumes was prepared from."""
+
+    cache_name: str | None = None  # if it is of an earlier format
+    commit: str | None = None  # of data.dataset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +146,8 @@ class DataFacts:
     total_bytes: int = 0
     problem: str | None = None
     cache_folder: Path | None = None
-    earlier_name: str | None = None  # of the cache folder that EARLIER_FORMAT gave the same keys and files
+    earlier_names: tuple[str, ...] = ()  # of the cache folders that earlier formats gave the same keys and files
+    commit: str | None = None  # of data.dataset on the hub
     prepared: PreparedData | None = None
     sources: tuple[tuple[Path, ...], ...] = ()  # the files of each part of a mixture
     held_out_files: tuple[Path, ...] = ()
@@ -118,30 +157,32 @@ class DataFacts:
     counts: tuple[RecordCounts, ...] = ()  # for each source, then for the held-out files; once prepared
     cache_problem: str | None = None
     left_out: tuple[Path, ...] = ()  # files in the data's folders that this kind of data does not read
+    other_splits: tuple[Path, ...] = ()  # and those that are named for validation or a test
+    token_dtypes: dict[Path, str | None] = field(default_factory=dict)  # what each .bin file states
     records_in_text: Path | None = None
     likely_kind: str | None = None  # by the look of the first file
     lengths_file: Path | None = None
     lengths: Lengths | None = None  # once measured
 
 
-def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFacts:
+def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: RunsOwnData) -> DataFacts:
     if not data.is_built_in or (data.kind != "sample" and not (data.paths or data.dataset)):
         return DataFacts()
     if data.kind == "sample":
         kept = ("seq_len", "added_tokens", "eval_fraction", "cache_dir")
         if data.paths:  # which a rule refuses
             return DataFacts(likely_kind=likely_kind(data.paths[0], cache_root()))
-        data = Data(**{name: getattr(data, name) for name in kept}, keep_tail=False)
+        data = Data(**{name: getattr(data, name) for name in kept}, keep_tail=False, isolate_held_out=False)
     try:
-        return _gather(data, tokenizer, tokenizer_folder)
+        return _gather(data, tokenizer, tokenizer_folder, own)
     except (OSError, RuntimeError, Refused) as error:
         return DataFacts(problem=_explain(error))
 
 
-def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFacts:
+def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: RunsOwnData) -> DataFacts:
     root = Path(data.cache_dir).expanduser().absolute() if data.cache_dir else cache_root() / "data"
     try:
-        held_out, left_out = list_files(data.eval_paths, data.kind, root)
+        held_out, left_out, other_splits = list_files(data.eval_paths, data.kind, root)
     except (OSError, RuntimeError, Refused) as error:
         return DataFacts(held_out_problem=_explain(error))
     try:
@@ -151,29 +192,43 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFa
     entries = [(path,) for path in data.paths] if data.weights else [data.paths]
     sources: list[tuple[Path, ...]] = [(SAMPLE,)]
     in_dataset = _dataset_files(data.dataset, root) if data.dataset else ()
+    commit = None
     if data.dataset:
-        sources = [()]
+        sources, named = [()], Path(data.dataset).expanduser()
+        if not named.is_dir():
+            commit = own.commit or dataset_commit(data.dataset, data.revision)
+        elif is_bare_folder(named):
+            left_out += list_files([str(named)], data.kind, root).left_out
     elif data.kind != "sample":
-        listings = [list_files(entry, data.kind, root, held_out) for entry in entries]
+        listings = [list_files(entry, data.kind, root, held_out, data.isolate_held_out) for entry in entries]
         sources = [listing.files for listing in listings]
         left_out += tuple(file for listing in listings for file in listing.left_out)
+        other_splits = tuple(file for listing in listings for file in listing.other_splits)
     files = tuple(file for source in sources for file in source)
     stamps = [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))]
-    version = _tokenizer_version(tokenizer, tokenizer_folder)
+    bare_tokens = [file for file in (*files, *held_out) if file_format(file) == "bin"]
+    indices = file_stamps(filter(Path.is_file, map(index_path, bare_tokens)))
+    keys, version = (
+        replace(data, cache_dir=None, allow_missing=()),
+        _tokenizer_version(tokenizer, tokenizer_folder, False),
+    )
 
-    def described(cache_format: int, **changes: Any) -> str:
-        keys = replace(data, cache_dir=None, allow_missing=(), **changes)
-        return as_in_cache_names(ascii((cache_format, (keys, stamps, version))))
+    def name_for(**changes: Any) -> str:
+        asked = replace(keys, revision=commit or data.revision, **changes)
+        return _folder_name(ascii((CACHE_FORMAT, asked, stamps, indices, version)))
 
-    folder = root / _folder_name(described(CACHE_FORMAT))
-    lengths_file = root / f"{_folder_name(described(CACHE_FORMAT, seq_len=0, overlong='refuse'))}.lengths.json"
+    earlier_names = _earlier_names(keys, stamps, _tokenizer_version(tokenizer, tokenizer_folder, True))
+    is_runs_own = own.cache_name == earlier_names[0] and read_prepared(root / earlier_names[0])
+    folder = root / (earlier_names[0] if is_runs_own else name_for())
+    lengths_file = root / f"{name_for(seq_len=0, overlong='refuse')}.lengths.json"
     total_bytes = sum(file.stat().st_size for file in (*files, *in_dataset))
     prepared, counts = read_prepared(folder) or (None, ())
     return DataFacts(
         files=files,
         total_bytes=total_bytes,
         cache_folder=folder,
-        earlier_name=_folder_name(described(EARLIER_FORMAT).replace(_KEYS_ADDED_SINCE, "")),
+        earlier_names=earlier_names,
+        commit=commit,
         prepared=prepared,
         sources=tuple(sources),
         held_out_files=held_out,
@@ -182,11 +237,20 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None) -> DataFa
         counts=counts,
         cache_problem=None if prepared else _cache_problem(root),
         left_out=left_out,
+        other_splits=other_splits,
+        token_dtypes={file: stated_dtype(file) for file in bare_tokens},
         records_in_text=records_in_text((*files, *held_out)) if data.kind == "text" else None,
         likely_kind=likely_kind(str(files[0]), root) if files and data.kind in ("text", "chat") else None,
         lengths_file=lengths_file,
         lengths=_read_lengths(lengths_file),
     )
+
+
+def _earlier_names(keys: Data, stamps: object, version: object) -> tuple[str, str]:
+    resumed, earlier = (
+        as_in_cache_names(ascii((number, (keys, stamps, version)))) for number in (RESUMED_FORMAT, EARLIER_FORMAT)
+    )
+    return _folder_name(resumed), _folder_name(earlier.replace(_KEYS_ADDED_SINCE, ""))
 
 
 def _read_lengths(path: Path) -> Lengths | None:
@@ -199,9 +263,9 @@ def _folder_name(description: str) -> str:
 
 
 def earlier_format_name(stored_plan: Mapping[str, Any]) -> str | None:
-    """Returns the name of a stored Plan's cache folder, if its tokens were prepared in EARLIER_FORMAT."""
+    """Returns the name of a stored Plan's cache folder, if its tokens were prepared in an earlier format."""
     prepared = stored_plan.get("data")
-    if not prepared or prepared.get("format", EARLIER_FORMAT) != EARLIER_FORMAT:
+    if not prepared or prepared.get("format", EARLIER_FORMAT) == CACHE_FORMAT:
         return None
     return Path(prepared["folder"]).name
 
@@ -253,6 +317,15 @@ def _dataset_files(name: str, cache: Path) -> tuple[Path, ...]:
     return ()
 
 
+def is_saved_dataset(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
+
+
+def is_bare_folder(folder: Path) -> bool:
+    """Says whether only the names of its files describe the data set."""
+    return folder.is_dir() and not is_saved_dataset(folder) and not declares_files(folder)
+
+
 def _template_files(data: Data) -> tuple[Path, ...]:
     if not data.has_messages or data.chat_template in (None, PLAIN_TEMPLATE):
         return ()
@@ -291,9 +364,9 @@ def _explain(error: Exception) -> str:
     return f"There is no file or folder {path}.{did_you_mean(path.name, set(neighbours) - {path.name})}"
 
 
-def _tokenizer_version(name: str, folder: Path | None) -> object:
+def _tokenizer_version(name: str, folder: Path | None, with_name: bool) -> object:
     if name == "bytes":
         return name
     # The path of a cached hub file holds its revision.
     files = file_stamps(sorted(filter(Path.is_file, folder.iterdir()))) if folder else str(cached_config(name))
-    return name, files, installed("transformers")
+    return name if with_name or files == "None" else None, files, installed("transformers")

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainyard.errors import Refused
+from trainyard.plan.splits import TRAIN, named_splits
+from trainyard.plan.token_files import index_path
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _FORMATS = {
@@ -20,6 +22,7 @@ _SAVED_BY_EDITORS = ("json", "jsonl", "csv", "tsv")  # which may add .txt to the
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _LEFT_BY_SYSTEMS = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 _MOST_LOOKED_AT = 20
+_CORPUS_ENDINGS = (".txt", ".raw", ".tokens")
 _TELLING_FIELDS = {
     "preference": b"rejected",
     "chat": b"messages|conversations|instruction|completion",
@@ -31,6 +34,7 @@ _TELLING_FIELDS = {
 class Listing(NamedTuple):
     files: tuple[Path, ...]
     left_out: tuple[Path, ...]  # in a folder, and of no format that this kind of data reads
+    other_splits: tuple[Path, ...] = ()  # by their names, for validation or a test
 
 
 def file_format(path: Path) -> str:
@@ -39,17 +43,23 @@ def file_format(path: Path) -> str:
     return inner if inner and inner in _SAVED_BY_EDITORS else _FORMATS.get(name.suffix.lower(), "text")
 
 
-def list_files(entries: Sequence[str], kind: str, cache: Path, held_out: Sequence[Path] = ()) -> Listing:
+def list_files(
+    entries: Sequence[str], kind: str, cache: Path, held_out: Sequence[Path] = (), by_splits: bool = False
+) -> Listing:
     """Lists the data's files. Held-out files are left out, so that they may lie beside the training data."""
     excluded, files, left_out = {file.resolve() for file in held_out}, list[Path](), list[Path]()
+    other_splits = list[Path]()
     for entry in entries:
         listings = [_files_in(path, kind, cache) for path in _matches(entry, cache)]
-        found = [file for listing in listings for file in listing.files]
+        found = _without_indices([file for listing in listings for file in listing.files])
         left_out += [file for listing in listings for file in listing.left_out if file.resolve() not in excluded]
         for file in found:
             try_reading(file)
         if not found:
             raise Refused(f"{entry} is empty: it holds no file that data={kind} reads. Name a file or folder of data.")
+        if by_splits and (apart := _of_other_splits(found)):
+            found = [file for file in found if file not in apart]
+            other_splits += [file for file in apart if file.resolve() not in excluded]
         if excluded:
             found = [file for file in found if file.resolve() not in excluded]
         if not found:
@@ -58,7 +68,24 @@ def list_files(entries: Sequence[str], kind: str, cache: Path, held_out: Sequenc
             raise Refused(f"{entry} is empty. Name a file or folder that holds data.")
         files += found
     taken = dict.fromkeys(files)
-    return Listing(tuple(taken), tuple(file for file in dict.fromkeys(left_out) if file not in taken))
+    passed_over = (
+        tuple(file for file in dict.fromkeys(some) if file not in taken) for some in (left_out, other_splits)
+    )
+    return Listing(tuple(taken), *passed_over)
+
+
+def _of_other_splits(files: Sequence[Path]) -> dict[Path, str]:
+    """Among plain texts, as in a folder of code, a name says less. If all files are such, they are what was meant."""
+    named = named_splits([file for file in files if file_format(file) != "text" or file.suffix in _CORPUS_ENDINGS])
+    others = {file: split for file, split in named.items() if split != TRAIN}
+    if TRAIN not in named.values():
+        others = {file: split for file, split in others.items() if file_format(file) != "text"}
+    return others if len(others) < len(files) else {}
+
+
+def _without_indices(files: Sequence[Path]) -> list[Path]:
+    indices = {index_path(file) for file in files if file_format(file) == "bin"}
+    return [file for file in files if file not in indices]
 
 
 def _is_ours(folder: Path, cache: Path) -> bool:
@@ -69,6 +96,9 @@ def _is_ours(folder: Path, cache: Path) -> bool:
 
 def _matches(entry: str, cache: Path) -> list[Path]:
     path = Path(entry).expanduser()
+    tokens = Path(f"{str(path).removesuffix('.idx')}.bin")
+    if (path.suffix == ".idx" or not path.exists()) and tokens.is_file():  # Megatron names its two files by their stem
+        return [tokens.absolute()]
     if not glob.has_magic(entry) or path.exists():
         return [path.absolute()]
     start = next(parent for parent in path.parents if not glob.has_magic(str(parent))).absolute()
@@ -113,7 +143,7 @@ def _files_in(path: Path, kind: str, cache: Path) -> Listing:
         raise Refused(f"{path} holds the splits {splits}. Name one's folder, or name this one in data.dataset.")
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return Listing(tuple(sorted(path.glob("data-*.arrow"))), ())  # save_to_disk wrote it. Others are caches
-    files = sorted(walk(path, cache))
+    files = _without_indices(sorted(walk(path, cache)))
     if kind == "text" and all(file_format(file) == "text" for file in files):
         return Listing(tuple(files), ())
     files = [file for file in files if file.stem.lower() not in _ABOUT_THE_DATA]

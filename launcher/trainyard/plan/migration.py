@@ -10,6 +10,7 @@ FIXED_DEFAULTS: dict[str, Any] = {
     "data.keep_tail": False,
     "data.allow_missing": list(get_args(Missing)),
     "data.split_turns": False,
+    "data.isolate_held_out": False,
 }
 # The lengths that the options of the group `data` used to set.
 FIXED_SEQ_LEN = {"chat": 512, "preference": 1024}
@@ -19,10 +20,13 @@ def migrated_plan(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of a plan.json as it would be written today."""
     if "chosen" in stored:
         return stored
+    stored = stored | {"roles_by_shape": True}
     config = FIXED_DEFAULTS | stored["config"]
     return stored | {"config": config, "learning": FIXED_DEFAULTS | stored["learning"], "chosen": {}}
 
 
 def as_in_cache_names(data_keys: str) -> str:
     """Leaves out the newer keys where they prepare as before, so that a stored run finds its tokens."""
-    return data_keys.replace(", overlong='cut', keep_tail=False, allow_missing=()", "")
+    for newer in (", overlong='cut', keep_tail=False, allow_missing=()", ", fields={}", ", isolate_held_out=False"):
+        data_keys = data_keys.replace(newer, "")
+    return data_keys

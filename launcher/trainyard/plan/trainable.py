@@ -30,6 +30,11 @@ def freezes(config: Config) -> bool:
     return config.has_effect("model.freeze") and bool(config.model.freeze or config.model.train_only)
 
 
+def has_frozen_weights(config: Config) -> bool:
+    """Says whether a checkpoint leaves out weights that the run chose not to train."""
+    return config.lora.rank > 0 or freezes(config)
+
+
 def frozen_names(config: Config, names: Iterable[str], aliases: Aliases) -> set[str]:
     """Returns those that model.freeze and model.train_only keep from training."""
     if not freezes(config):

@@ -19,7 +19,7 @@ def keeps_job(before: Draft, after: Draft) -> bool:
     asked, fixed = before.validated.settings, after.validated.settings
     for name in _JOB_KEYS:
         is_named = asked.origin(name).by_user and asked.values.get(name) is not None
-        if is_named and fixed.values.get(name) != asked.values[name] and not _is_same_checkpoint(name, before, after):
+        if is_named and fixed.values.get(name) != asked.values[name]:
             return False
     if before.config.task.compares_pairs and not after.config.task.compares_pairs:
         return False
@@ -28,10 +28,6 @@ def keeps_job(before: Draft, after: Draft) -> bool:
     if _names_a_model(before) and not _names_a_model(after):
         return False
     return not _drops_what_may_name_the_job(before, after)
-
-
-def _is_same_checkpoint(name: str, before: Draft, after: Draft) -> bool:
-    return name == "train.init_from" and after.config.train.init_from == str(before.facts.init_from.moving)
 
 
 def _names_a_model(draft: Draft) -> bool:

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from trainyard.config.overrides import format_value
 from trainyard.plan import Plan
+from trainyard.plan.data import describe_schema, shown_schemas
 from trainyard.resolver.attention import attention_kernels
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.memory import Memory, device_memory, host_memory
@@ -98,6 +99,11 @@ def length_rows(draft: Draft | None) -> list[tuple[str, str]]:
     with suppress(Underivable):
         parts.append(f"about {format_amount(draft.tokens)} tokens")
     return [("length", ", ".join(parts))] if parts else []
+
+
+def field_rows(draft: Draft | None) -> list[tuple[str, str]]:
+    schemas = shown_schemas(draft.facts.data.counts) if draft else []
+    return [("fields", describe_schema(schema, with_file=len(schemas) > 1)) for schema in schemas]
 
 
 def chosen_rows(draft: Draft | None) -> list[tuple[str, str]]:

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from trainyard.config.schema import CHOSEN_LAYOUT_KEYS, KEYS
+from trainyard.config.schema import CHOSEN_LAYOUT_KEYS, KEYS, changed_config
 from trainyard.plan import Plan
+from trainyard.plan.trainable import has_frozen_weights
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step_seconds
@@ -56,8 +57,14 @@ def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
 
 
 def _plan(draft: Draft) -> Plan:
+    config, found, survey = draft.config, draft.facts.model, draft.facts.survey
+    if found and found.commit and "model.revision" not in draft.validated.references:  # a branch may move
+        config = changed_config(config, {"model.revision": found.commit})
+    is_partial = has_frozen_weights(config) or config.task.needs_reference or bool(survey and survey.untrained)
     return Plan(
-        config=draft.config,
+        config=config,
+        reads_weights_again=bool(found and config.model.pretrained and is_partial),
+        roles_by_shape=draft.facts.run.plan.get("roles_by_shape", draft.facts.run.has_fixed_defaults),
         chosen=draft.validated.chosen,
         references=draft.validated.references,
         working_dir=draft.facts.machine.working_dir,

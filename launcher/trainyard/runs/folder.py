@@ -1,5 +1,6 @@
 """Where each file of a run lives, and how a run ended."""
 
+import os
 import secrets
 import time
 from contextlib import suppress
@@ -47,7 +48,7 @@ class QueuedJob:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path raises for an unknown user
         self.plan = self.path / "plan.json"
         self.config = self.path / "config.yaml"
         self.environment = self.path / "environment.json"
@@ -55,6 +56,7 @@ class RunFolder:
         self.spare_status = self.path / ".status"  # holds room for the last status, should the disk fill
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.basis = self.path / "basis"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
         self.start = self.logs / "start.json"
@@ -80,7 +82,7 @@ class RunFolder:
         """Lists the user's files that a run here would overwrite."""
         if self.lock.is_dir() or "learning" in (read_json_if_intact(self.plan) or {}):
             return []
-        ours = (self.plan, self.config, self.environment, self.status, self.metrics, self.checkpoints)
+        ours = (self.plan, self.config, self.environment, self.status, self.metrics, self.checkpoints, self.basis)
         return [path.name for path in (*ours, self.submitted, self.job, self.batch_script) if path.exists()]
 
     def write_status(self, state: State, error: str | None = None, restarts: int = 0, exit_code: int = 1) -> State:

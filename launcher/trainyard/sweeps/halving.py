@@ -14,7 +14,7 @@ from trainyard.launch.start import write_plan
 from trainyard.launch.supervisor import saved_step
 from trainyard.plan import Plan
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.journal import records_between
+from trainyard.runs.journal import last_with, records_between
 from trainyard.runs.pauses import diverged_at
 from trainyard.storage import read_json_if_intact, write_json
 from trainyard.sweeps.folder import SweepFolder
@@ -30,6 +30,14 @@ class Ladder:
     alive: list[str]
     rung: int = 0  # that the living points are on their way to; `rungs` stands for the run's end
     pruned: dict[str, str] = field(default_factory=dict)  # why, by name
+
+
+def _has_run_out_of_patience(run: RunFolder) -> bool:
+    """Such a point has got as far as it will, so it stands at every later rung."""
+    return (
+        bool((last_with(run.metrics, "step") or {}).get("stopped_early"))
+        and run.read_status().get("state") == "finished"
+    )
 
 
 class Halving:
@@ -70,7 +78,9 @@ class Halving:
         """Returns the step of the present rung, if the point has got there."""
         steps = (read_json_if_intact(run.plan) or {}).get("steps")
         step = steps and self._pause_step(steps)
-        return step if step and saved_step(run) >= step else None
+        if not step or saved_step(run) >= step:
+            return step
+        return saved_step(run) if _has_run_out_of_patience(run) else None
 
     def first_to_run(self, unfinished: Mapping[str, Plan | None]) -> list[str]:
         """Returns the points that train first. A trial that is still to be chosen has no Plan."""

@@ -25,16 +25,36 @@ _NOT_SMOOTHED = ("step", "peak_memory_bytes")
 
 def with_metric(settings: Sweep, configs: Sequence[Config], earlier: tuple[str, str] | None) -> Sweep:
     """Fills in the metric and the goal. `earlier` has those of the sweep that is in the folder already."""
-    all_hold_out = bool(configs) and all(config.data.holds_out for config in configs)
+    held_out = [_held_out_keys(config) for config in configs if config.data.holds_out]
+    differing = sorted({name for keys in held_out for name in keys if keys[name] != held_out[0].get(name)})
+    all_hold_out = bool(configs) and len(held_out) == len(configs) and not differing
     metric = settings.metric or (earlier[0] if earlier else "eval_loss" if all_hold_out else "loss")
     goal = "max" if metric.endswith(_BETTER_IF_HIGHER) else "min"
     if earlier and earlier[0] == metric:
         goal = earlier[1]
+    if metric.startswith("eval_") and differing and not earlier:
+        raise Refused(
+            f"The points differ in {differing[0]}, so each would have {metric} on other held-out tokens. Name one "
+            "data.eval_path and one tokenizer for all, or rank by another sweep.metric."
+        )
     if configs and not any(map(_has_own_code, configs)):
         known = {name for config in configs for name in _reported(config)}
         if metric not in known:
             raise Refused(_never_reported(metric, known))
     return replace(settings, metric=metric, goal=settings.goal or goal)  # type: ignore[arg-type]
+
+
+def _held_out_keys(config: Config) -> dict[str, object]:
+    data = config.data
+    names = ["data.kind", "data.eval_path", "data.eval_split", "data.eval_fraction", "data.column", "data.fields"]
+    if data.eval_split or data.eval_fraction:
+        names += ["data.dataset", "data.subset", "data.revision"]
+    if data.eval_fraction:
+        names += ["data.path", "data.split", "data.max_records", "data.isolate_held_out"]
+        if not (data.has_messages and data.isolate_held_out):  # it may be a share of the sequences
+            names += ["data.seq_len", "data.packing"]
+    # Sizes of one family mostly share a tokenizer, so only one that is named counts.
+    return {name: config[name] for name in (*names, "data.tokenizer", "data.added_tokens")}
 
 
 def _has_own_code(config: Config) -> bool:

@@ -70,6 +70,7 @@ class Placement:
     split_by_tp: bool = False
     split_by_ep: bool = False
     tied_across_stages: bool = False  # the first and the last stage each hold a copy
+    holds_vectors: bool = False  # such as gains or biases, in however many dimensions
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> "Placement":

@@ -18,10 +18,8 @@ from trainyard_plugins.data.records import (
     BadRecord,
     Notices,
     Record,
-    by_plain_name,
     checked_text,
     described,
-    main_value,
 )
 from trainyard_plugins.data.rows import COUNTED, STARTS, TOKEN, WORD
 from trainyard_plugins.data.special_tokens import SpecialTokens
@@ -40,7 +38,7 @@ Documents = Callable[[Iterable[Record], RecordCounts], Iterator[Segment]]
 def documents_of(data: Data, tokenizer: Tokenizer) -> Documents:
     if data.kind == "chat":
         return Conversations(data, tokenizer)
-    return partial(_pre_tokenised if data.kind == "tokens" else _texts, data, tokenizer)
+    return partial(_pre_tokenised if data.kind == "tokens" else _texts, tokenizer)
 
 
 def converted(
@@ -61,8 +59,7 @@ def converted(
             raise record.refusal("this record is nested too deeply. Remove it.") from None
         counts.skipped += not results
         for notice, found in notices:
-            counts.notices[notice] = counts.notices.get(notice, 0) + 1
-            counts.first_notices.setdefault(notice, f"{found} at {record.place}".lstrip())
+            counts.note(notice, found, record.place)
         for result in results:
             yield result._replace(place=record.place) if hasattr(result, "place") else result  # type: ignore[attr-defined]
 
@@ -86,7 +83,7 @@ def started(words: np.ndarray) -> np.ndarray:
     return words
 
 
-def _texts(data: Data, tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
+def _texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
     special = SpecialTokens(tokenizer)
 
     def noticed_parts(value: Any, notices: Notices) -> Iterator[Part]:
@@ -99,9 +96,9 @@ def _texts(data: Data, tokenizer: Tokenizer, records: Iterable[Record], counts: 
     def parts(value: Any) -> Iterable[Part]:
         if isinstance(value, Part):
             return [] if value.first and value.last and not value.content.strip() else [value]
-        text = main_value(by_plain_name(value), data) if isinstance(value, dict) else value
+        text = value["text"] if isinstance(value, dict) else value
         if not isinstance(text, str | None):
-            raise BadRecord(f"{described(text)} is not text. Mend the record, or name another field in data.column.")
+            raise BadRecord(f"{described(text)} is not text. Mend the record, or name another in data.fields.text.")
         if not text or checked_text(text).isspace():
             return []
         return [Part(text, True, True)] if len(text) <= PASSAGE_CHARACTERS else passages(io.StringIO(text))
@@ -110,7 +107,7 @@ def _texts(data: Data, tokenizer: Tokenizer, records: Iterable[Record], counts: 
     for batch in tokenizer_batches(converted(noticed_parts, records, counts)):
         for part, tokens in zip(batch, tokenizer.encode([part.content for part in batch]), strict=True):
             # Text that was rendered beforehand has these tokens already.
-            opens = part.first and tokens[:1].tolist() != tokenizer.opening
+            opens = part.first and tokens[: len(opening)].tolist() != tokenizer.opening
             closes = part.last and not (special.end and part.content.rstrip().endswith(special.end))
             words = np.concatenate([opening if opens else nothing, tokens, closing if closes else nothing])
             if len(words):
@@ -156,19 +153,17 @@ def _whole_numbers(value: Any, name: str) -> np.ndarray:
     raise BadRecord(f"{name} must be a list of whole numbers, not {described(value)}. For text, use data=text.")
 
 
-def _pre_tokenised(
-    data: Data, tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts
-) -> Iterator[Segment]:
+def _pre_tokenised(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
     """`labels` is as in transformers: the tokens again, unshifted, with -100 for those that do not count."""
     # `bytes` also stands for no tokenizer at all. The resolver then compares the tokens with the model.
     vocab = int(TOKEN) if tokenizer.name == "bytes" else tokenizer.vocab
 
     def pieces(value: Any, notices: Notices) -> list[Segment]:
-        fields = by_plain_name(value) if isinstance(value, dict) else {}
+        fields = value if isinstance(value, dict) else {}
         if isinstance(value, Part):
             content = value.content
         elif fields:
-            content = main_value(fields, data)
+            content = fields["tokens"]
         else:
             content = value
         tokens = _whole_numbers(content, "the tokens")

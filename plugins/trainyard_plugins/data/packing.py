@@ -57,7 +57,9 @@ def _fitted_pair(pair: Pair, data: Data, counts: RecordCounts) -> np.ndarray:
     if length <= room:
         return np.concatenate(sides)
     cut = [side[: max(room // 2, room - len(other))] for side, other in (sides, sides[::-1])]
-    is_kept = data.overlong == "cut" and all((side & COUNTED).any() for side in cut)
+    shorter = min(map(len, cut))
+    still_differ = not np.array_equal(cut[0][:shorter], cut[1][:shorter])
+    is_kept = data.overlong == "cut" and still_differ and all((side & COUNTED).any() for side in cut)
     kept = np.concatenate(cut) if is_kept else pair.chosen[:0]
     _count_overlong(counts, length, len(kept), pair.place)
     return kept

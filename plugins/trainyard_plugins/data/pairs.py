@@ -27,7 +27,7 @@ class _Rendered(NamedTuple):
 
 class Pairs:
     def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
-        self._data, self._tokenizer, self._special = data, tokenizer, SpecialTokens(tokenizer)
+        self._tokenizer, self._special = tokenizer, SpecialTokens(tokenizer)
         self._sampler = Sampler(replace(data, split_turns=False), tokenizer)
         self._has_rendered = False
         self.pad_token = tokenizer.added_tokens.get(tokenizer.named_tokens.get("pad_token", self._special.end))
@@ -49,7 +49,7 @@ class Pairs:
                 yield Pair(chosen, rejected, pair.place)
 
     def _render(self, value: Any, notices: Notices) -> list[_Rendered]:
-        pair = pair_of(value, self._data, notices)
+        pair = pair_of(value, notices)
         if pair is None:
             return []
         if isinstance(pair, TextPair):
@@ -58,7 +58,9 @@ class Pairs:
                 notices.append((Notice.SPECIAL_TOKEN, token))
             return [_Rendered(pair.prompt + pair.chosen, [], pair)] if any(pair) else []
         self._has_rendered = True
-        samples = [sample for side in pair for sample in self._sampler.of_conversation(side, notices)]
+        sampler = self._sampler
+        sides = (sampler.of_empty_answer(side, notices) or sampler.of_conversation(side, notices) for side in pair)
+        samples = [sample for side in sides for sample in side]
         notices[:] = dict.fromkeys(notices)  # both sides have the prompt
         if len(samples) < 2:
             return []
@@ -67,7 +69,7 @@ class Pairs:
     def _text_pair(self, pair: TextPair, prompt: np.ndarray, sides: list[np.ndarray]) -> list[np.ndarray]:
         """A token that joins the prompt to an answer is the answer's. With no prompt, the common start is one."""
         opening, closing = self._tokenizer.opening, self._tokenizer.closing
-        before = [] if sides[0][:1].tolist() == opening else opening
+        before = [] if sides[0][: len(opening)].tolist() == opening else opening
         shared = min(_common_length(prompt if pair.prompt else sides[0], side) for side in sides) + len(before)
         documents = []
         for side in sides:

@@ -58,7 +58,7 @@ def write_rows(data: Data, reading: Reading, folder: Path) -> None:
                 continue
             before = train.counts.rows
             for rows in pack_rows(source.documents, data, source.counts):
-                chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), data.eval_fraction)
+                chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), source.held_out_rows)
                 train.write(rows[~chosen])
                 held_out.write(rows[chosen])
             source_rows.append(train.counts.rows - before)
@@ -71,11 +71,12 @@ def write_rows(data: Data, reading: Reading, folder: Path) -> None:
         "data": {
             "samples": sum(samples for _, samples in shares),
             "held_out_samples": held_out.counts.rows,
+            "held_out_digest": held_out.digest.hexdigest() if held_out.counts.rows else None,
             "vocab": reading.tokenizer.vocab,
             "digest": train.digest.hexdigest(),
             "stop_tokens": reading.documents.stop_tokens() if data.has_messages else [],
             "pad_token": getattr(reading.documents, "pad_token", None),
-            "revision": reading.dataset and reading.dataset.commit,
+            "revision": reading.facts.commit,
             "format": CACHE_FORMAT,
         },
         "sizes": sizes,

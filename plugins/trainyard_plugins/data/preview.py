@@ -9,7 +9,7 @@ import numpy as np
 
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import Plan
-from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS
+from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, RecordCounts, shown_schemas
 from trainyard.runs.skips import batch_number
 from trainyard.storage import read_json
 from trainyard_plugins.data.corpus import Corpus
@@ -43,6 +43,7 @@ def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
         "train": splits["train"],
         "held_out": splits.get("held_out"),
         "sources": sources,
+        "schemas": shown_schemas(RecordCounts(**counts) for counts in summary["counts"]),
         "preview": [{"row": index, **_sample(rows.read([index])[0], tokenizer, plan)} for index in indices],
     }
 

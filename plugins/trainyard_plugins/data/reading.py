@@ -2,8 +2,9 @@
 
 import pickle
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from trainyard.config.schema import Config
@@ -11,8 +12,10 @@ from trainyard.config.sections.data import Data
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan.data import DataFacts, Lengths, RecordCounts
 from trainyard_plugins.data.documents import documents_of
+from trainyard_plugins.data.fields import by_roles
+from trainyard_plugins.data.held_out import Share, are_enough, fingerprints, without_copies
 from trainyard_plugins.data.packing import Pair, Segment, needed_length
-from trainyard_plugins.data.progress import reading_progress
+from trainyard_plugins.data.progress import Advance, reading_progress
 from trainyard_plugins.data.readers import read_records
 from trainyard_plugins.data.readers.plain import Part
 from trainyard_plugins.data.records import Record
@@ -25,13 +28,14 @@ class Source:
     documents: Iterable[Any]  # segments or pairs
     counts: RecordCounts
     is_held_out: bool
+    held_out_rows: float = 0.0  # the share, where its records are too few to be held out whole
 
 
 class Reading:
     def __init__(self, config: Config, facts: DataFacts) -> None:
         self.config, self.facts, data = config, facts, config.data
         self.tokenizer = load_tokenizer(tokenizer_name(config), data.added_tokens)
-        self.documents, self.dataset = _documents(data, self.tokenizer), _dataset(data)
+        self.documents, self.dataset = _documents(data, self.tokenizer), _dataset(data, facts)
         self._spool: IO[bytes] | None = None
         self._spooled: list[tuple[int, Source]] = []  # each with its number of documents
 
@@ -42,7 +46,7 @@ class Reading:
             return
         self._spool.seek(0)
         for count, source in self._spooled:
-            yield Source((pickle.load(self._spool) for _ in range(count)), source.counts, source.is_held_out)
+            yield replace(source, documents=(pickle.load(self._spool) for _ in range(count)))
 
     def measure(self, spool: IO[bytes]) -> Lengths:
         """Reads everything. The tokens wait in `spool`, a private file, so that nothing is tokenised twice."""
@@ -67,21 +71,48 @@ class Reading:
 
     def _from_files(self) -> Iterator[Source]:
         data, facts = self.config.data, self.facts
-        limit = data.max_records if self.config.has_effect("data.max_records") else None
-        with reading_progress([*facts.files, *facts.held_out_files]) as advance:
-
-            def records_of(files: Sequence[Path], split: str | None) -> Iterator[Record]:
-                if self.dataset and split:
-                    yield from self.dataset.records(split)
-                for file in files:
-                    yield from read_records(file, data, advance)
-
+        isolates = data.isolate_held_out and data.kind != "sample"
+        names_held_out = data.names_held_out and data.kind != "sample"
+        assert facts.cache_folder is not None
+        with (
+            reading_progress([*facts.files, *facts.held_out_files]) as advance,
+            TemporaryFile(dir=facts.cache_folder.parent) as spool,
+        ):
+            share = Share(data.eval_fraction, spool)
+            known = fingerprints(self._held_out(RecordCounts())) if names_held_out and isolates else None
             for files in facts.sources:
+                counts, of_rows = RecordCounts(), data.eval_fraction
+                records = self._training(files, counts, advance)
+                if known:
+                    records = without_copies(records, known, counts)
+                if (
+                    of_rows
+                    and isolates
+                    and (data.has_messages or are_enough(self._training(files, RecordCounts()), of_rows))
+                ):
+                    records, of_rows = share.others(records), 0.0
+                yield Source(self.documents(records, counts), counts, False, of_rows)
+            if names_held_out or share.waiting:
                 counts = RecordCounts()
-                yield Source(self.documents(_first(limit, records_of(files, data.split)), counts), counts, False)
-            if data.names_held_out and data.kind != "sample":
-                counts = RecordCounts()
-                yield Source(self.documents(records_of(facts.held_out_files, data.eval_split), counts), counts, True)
+                records = self._held_out(counts, advance) if names_held_out else share.taken()
+                yield Source(self.documents(records, counts), counts, True)
+
+    def _training(
+        self, files: Sequence[Path], counts: RecordCounts, advance: Advance | None = None
+    ) -> Iterator[Record]:
+        data = self.config.data
+        limit = data.max_records if self.config.has_effect("data.max_records") else None
+        return by_roles(_first(limit, self._records(files, data.split, advance)), data, counts)
+
+    def _held_out(self, counts: RecordCounts, advance: Advance | None = None) -> Iterator[Record]:
+        data = self.config.data
+        return by_roles(self._records(self.facts.held_out_files, data.eval_split, advance), data, counts)
+
+    def _records(self, files: Sequence[Path], split: str | None, advance: Advance | None) -> Iterator[Record]:
+        if self.dataset and split:
+            yield from self.dataset.records(split)
+        for file in files:
+            yield from read_records(file, self.config.data, advance or (lambda _: None))
 
 
 def _starts_a_text(segment: Segment) -> bool:
@@ -96,12 +127,12 @@ def _documents(data: Data, tokenizer: Tokenizer) -> Any:
     return Pairs(data, tokenizer)
 
 
-def _dataset(data: Data) -> Any:
+def _dataset(data: Data, facts: DataFacts) -> Any:
     if not data.dataset or data.kind == "sample":
         return None
-    from trainyard_plugins.data.readers.hub import NamedDataset  # datasets is an extra
+    from trainyard_plugins.data.named_dataset import NamedDataset  # datasets is an extra
 
-    return NamedDataset(data)
+    return NamedDataset(data, facts)
 
 
 def _first(count: int | None, records: Iterator[Record]) -> Iterator[Record]:

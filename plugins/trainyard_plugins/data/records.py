@@ -1,10 +1,13 @@
 """Defines a record of a file, and finds its fields by name, however the names are cased."""
 
+import math
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainyard.config.sections.data import Data
+from trainyard.config.overrides import format_value
+from trainyard.config.sections.data import COLUMN_ROLES, Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice
 
@@ -17,8 +20,10 @@ MAIN_FIELDS = {
     "tokens": ("input_ids", "tokens", "token_ids", "ids"),
     "preference": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
 }
-PROMPT_FIELDS = ("instruction", "prompt", "question", "input")
-ANSWER_FIELDS = ("output", "completion", "response", "answer")
+PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "problem", "inputs", "input")
+ANSWER_FIELDS = ("output", "completion", "response", "answer", "solution", "targets", "target")
+# A prompt may be incomplete without these, and only the user knows how they join it.
+TELLING_FIELDS = ("choices", "options", "article", "passage", "schema", "table")
 # What other tools write to say what is not to be learned: flags that are then false, and flags that are then true.
 LEARN_FLAGS = (
     "weight", "loss", "train", "training", "trainable", "learn",
@@ -34,7 +39,7 @@ MISPLACED_FIELDS = ("reasoning_content", "thinking", "reasoning", "enable_thinki
 _OTHER_FIELDS = {
     "chat": (
         *MAIN_FIELDS["chat"], *PROMPT_FIELDS, *ANSWER_FIELDS, "context", "system", "system_prompt", "history",
-        "tools", "functions", "documents", "chat_template_kwargs",
+        "tools", "functions", "documents", "chat_template_kwargs", *TELLING_FIELDS,
     ),
     "tokens": ("labels", "attention_mask", *TOKEN_MASKS),
 }  # fmt: skip
@@ -76,20 +81,40 @@ def plain_name(name: object) -> str:
 
 
 def by_plain_name(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in fields.items()}
+    return {plain_name(name): None if is_nan(value) else value for name, value in fields.items()}
 
 
-def main_fields(data: Data) -> tuple[str, ...]:
-    if data.kind == "sample":
-        return MAIN_FIELDS["text"]
-    if data.column and data.kind != "preference":  # where it names the prompt
-        return (plain_name(data.column),)
-    return MAIN_FIELDS[data.kind]
+def is_nan(value: Any) -> bool:
+    """pandas writes this for a missing value."""
+    return type(value) is float and math.isnan(value)
 
 
-def useful_fields(data: Data) -> tuple[str, ...]:
-    named = (plain_name(data.column),) if data.column else ()
-    return (*main_fields(data), *named, *_OTHER_FIELDS.get(data.kind, ()))
+def named_fields(data: Data) -> dict[str, tuple[str, ...]]:
+    """Returns the fields that the user has given each role."""
+    named = {COLUMN_ROLES[data.kind]: data.column} if data.column and data.kind in COLUMN_ROLES else {}
+    return {
+        role: tuple(map(plain_name, names if isinstance(names, list | tuple) else [] if names is None else [names]))
+        for role, names in (named | data.fields).items()
+    }
+
+
+def mapping_to(role: str, *names: str) -> str:
+    """Returns the override, as it is typed in a shell."""
+    return shlex.quote(f"data.fields.{role}={format_value(names[0] if len(names) == 1 else names)}")
+
+
+def telling_fields(data: Data) -> set[str]:
+    """Returns the fields of which a table's header must have one."""
+    named = named_fields(data)
+    usual = {"chat": ANSWER_FIELDS, "preference": REJECTED_FIELDS}.get(data.kind, ())
+    if own := [name for role in ("text", "tokens", "messages", "answer", "chosen") for name in named.get(role, ())]:
+        return set(own)
+    return {*MAIN_FIELDS.get(data.kind, MAIN_FIELDS["text"]), *usual}
+
+
+def useful_fields(data: Data) -> set[str]:
+    named = (name for role, names in named_fields(data).items() if role != "unused" for name in names)
+    return {*telling_fields(data), *named, *_OTHER_FIELDS.get(data.kind, ())}
 
 
 def mark_fields(data: Data) -> tuple[str, ...]:
@@ -97,33 +122,35 @@ def mark_fields(data: Data) -> tuple[str, ...]:
     return _MARK_FIELDS if data.has_messages else ()
 
 
-def main_value(fields: Mapping[str, Any], data: Data) -> Any:
-    for name in main_fields(data):
-        if name in fields:
-            return fields[name]
-    raise BadRecord(lacks_field(fields, data))
-
-
 def lacks_field(names: Iterable[str], data: Data) -> str:
-    found = [plain_name(name) for name in names]
-    if data.kind == "chat" and not data.column and {"chosen", "rejected"} <= {*found}:
+    found, named = [plain_name(name) for name in names], named_fields(data)
+    listed = f"Found: {', '.join(found)[:200] or 'none'}."
+    for role, wanted in named.items():
+        if role != "unused" and (absent := [name for name in wanted if name not in found]):
+            key = f"data.fields.{role}" if role in data.fields else "data.column"
+            return f"there is no field {absent[0]}. {listed} Name the right one in {key}."
+    has_rejected = not {*REJECTED_FIELDS}.isdisjoint(found)
+    if data.kind == "chat" and {"chosen", "rejected"} <= {*found}:
         return (
             "the fields chosen and rejected hold preference pairs, and data=chat learns single answers. "
             "Use data=preference task=dpo. To learn the better answers alone, set data.column=chosen."
         )
-    wanted = " or ".join(main_fields(data))
-    if data.kind == "chat" and not data.column:
-        wanted += ", and no pair such as instruction and output"
     fitting = [kind for kind, fields in MAIN_FIELDS.items() if not {*fields}.isdisjoint(found)]
     if {*PROMPT_FIELDS}.intersection(found) and {*ANSWER_FIELDS}.intersection(found):
         fitting.append("chat")
-    other = next((f", or use data={kind}" for kind in fitting if kind != data.kind), "")
-    fix = (
-        "Name the two sides of a pair chosen and rejected"
-        if data.kind == "preference"
-        else "Name the right one in data.column"
-    )
-    return f"there is no field {wanted}. Found: {', '.join(found)[:200] or 'none'}. {fix}{other}."
+    fitting = [kind for kind in fitting if kind != data.kind and has_rejected == (kind == "preference")]
+    other = f", or use data={fitting[0]}" if fitting else ""
+    wanted_text = " or ".join(MAIN_FIELDS[data.kind])
+    roles = {COLUMN_ROLES[data.kind]: MAIN_FIELDS[data.kind]}
+    if data.kind == "chat":
+        wanted_text += ", and no pair such as instruction and output"
+        roles = {"prompt": PROMPT_FIELDS, "answer": ANSWER_FIELDS}
+    elif data.kind == "preference":
+        roles = {"chosen": MAIN_FIELDS["preference"], "rejected": REJECTED_FIELDS}
+        wanted_text = "for each side of a pair, such as chosen and rejected"
+    lacking = [role for role, usual in roles.items() if role not in named and {*usual}.isdisjoint(found)]
+    mapping = " ".join(f"data.fields.{role}=NAME" for role in lacking or roles)
+    return f"there is no field {wanted_text}. {listed} Say which is which, with {mapping}{other}."
 
 
 def described(value: Any) -> str:

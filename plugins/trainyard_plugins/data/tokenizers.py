@@ -113,9 +113,10 @@ class HuggingFaceTokenizer:
         self.backend = backend = loaded.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-        begin, end = (backend.token_to_id(self.named_tokens.get(role, "")) for role in ("bos_token", "eos_token"))
+        end = backend.token_to_id(self.named_tokens.get("eos_token", ""))
         self.name, self.vocab = name, backend.get_vocab_size()
-        self.opening: list[int] = [token for token in backend.encode("a").ids[:1] if token == begin]
+        example = backend.encode("a")
+        self.opening: list[int] = example.ids[: (*example.sequence_ids, 0).index(0)]
         self.closing: list[int] = [] if end is None else [end]
         whole = backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: number for number, token in whole.items()}

@@ -11,16 +11,28 @@ from trainyard.config.yaml_file import read_text
 from trainyard.host.downloads import SERVING_FILES
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import Plan
+from trainyard_plugins.export.sources import Sources
 from trainyard_plugins.export.tokenizer import stop_token_ids
 from trainyard_plugins.models.hf.architecture import experts_options
-from trainyard_plugins.models.weights.pretrained import fetch
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def _write(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2) + "\n")
+def _write(path: Path, settings: dict[str, Any], published: Path | None) -> None:
+    if published and settings == json.loads(read_text(published)):
+        shutil.copyfile(published, path)
+    else:
+        path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _in_earlier_form(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys in which transformers 4 and llama.cpp look for the rotary settings."""
+    rope = dict(settings.get("rope_parameters") or {})
+    if "rope_theta" not in rope:
+        return {}
+    earlier = {"rope_theta": rope.pop("rope_theta")}
+    return earlier | ({} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope})
 
 
 def _has_own_tokenizer(plan: Plan) -> bool:
@@ -36,15 +48,18 @@ def _token_ids(plan: Plan, tokenizer: Any) -> dict[str, int | None]:
     return ids
 
 
-def write_config(plan: Plan, model: Any, keeps_class: bool, tokenizer: Any, dtype: str, folder: Path) -> None:
-    """Where the class is kept, so is the published file, as a server may read what transformers does not."""
-    published = fetch(plan.config.model.repository or "", CONFIG) if keeps_class else None
+def write_config(
+    plan: Plan, sources: Sources, model: Any, keeps_file: bool, tokenizer: Any, dtype: str, folder: Path
+) -> None:
+    """The published file is kept where it can be, as a server may read what transformers does not."""
+    published = sources.model_file(CONFIG) if keeps_file else None
     if published:
         settings = json.loads(read_text(published))
         settings.pop("auto_map", None)  # the model's own code is not exported
         settings.pop("quantization_config", None)
     else:
         settings = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        settings |= _in_earlier_form(settings)
     text_config = model.config.get_text_config()
     text = settings.get("text_config") or settings
     for part in (settings, text):
@@ -59,13 +74,18 @@ def write_config(plan: Plan, model: Any, keeps_class: bool, tokenizer: Any, dtyp
     if plan.config.model.is_hugging_face:  # some families count their positions from it
         token_ids.pop("pad_token_id", None)
     text |= token_ids
-    _write(folder / CONFIG, settings | {"dtype": dtype} | experts_options(model.config))
+    if plan.config.task.is_reward:
+        settings |= {"architectures": [type(model).__name__], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        settings.pop("num_labels", None)
+        text["pad_token_id"] = text_config.pad_token_id
+    if settings.keys().isdisjoint(("dtype", "torch_dtype")) and dtype != "float32":
+        settings["dtype"] = dtype
+    _write(folder / CONFIG, settings | experts_options(model.config), published)
 
 
-def write_generation_config(plan: Plan, config: Any, tokenizer: Any, folder: Path) -> None:
+def write_generation_config(plan: Plan, sources: Sources, config: Any, tokenizer: Any, folder: Path) -> None:
     """Generation stops where it did, and also at each token that ended an answer in the run."""
-    path = plan.config.model.repository
-    published = fetch(path, GENERATION_CONFIG) if path and _has_own_tokenizer(plan) else None
+    published = sources.model_file(GENERATION_CONFIG) if _has_own_tokenizer(plan) else None
     if published:
         settings = json.loads(read_text(published))
     else:
@@ -76,19 +96,10 @@ def write_generation_config(plan: Plan, config: Any, tokenizer: Any, folder: Pat
     learned = [token for token in stop_token_ids(plan, tokenizer) if token not in ends]
     if learned:
         settings["eos_token_id"] = [*ends, *learned]
-    _write(folder / GENERATION_CONFIG, settings)
+    _write(folder / GENERATION_CONFIG, settings, published)
 
 
-def copy_serving_files(plan: Plan, folder: Path) -> None:
-    path = plan.config.model.repository
-    if not path:
-        return
-    names = list(SERVING_FILES)
-    if _has_own_tokenizer(plan) and not plan.least_vocab:
-        names.append("tokenizer.model")
-    if _has_own_tokenizer(plan) and not plan.config.data.chat_template:
-        names.append("chat_template.json")  # a processor prefers it to the tokenizer's
-    for name in names:
-        published = fetch(path, name)
-        if published and not (folder / name).exists():
+def copy_serving_files(sources: Sources, folder: Path) -> None:
+    for name in SERVING_FILES:
+        if published := sources.model_file(name):
             shutil.copyfile(published, folder / name)

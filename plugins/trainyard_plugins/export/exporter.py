@@ -12,7 +12,9 @@ from torch import Tensor
 from trainyard.errors import Refused, RunFailed
 from trainyard.plan import Plan
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, open_intact
+from trainyard_plugins.export.loading import load_line, server_remarks
 from trainyard_plugins.export.shards import Converter, write_shards
+from trainyard_plugins.export.sources import with_sources
 from trainyard_plugins.training.unsplit import unsplit_model
 
 
@@ -22,14 +24,15 @@ class Exported:
     parameters: int
     dtype: str
     load_with: str
+    remarks: list[str]  # what a server will refuse
 
 
 def export(plan: Plan, source: Path, out: Path, dtype: str | None, adapter: bool, shard_bytes: int) -> Exported:
     """`source` and `out` are absolute: the Plan's own paths start where the run was started."""
-    auto_class = "AutoModelForSequenceClassification" if plan.config.task.is_reward else "AutoModelForCausalLM"
-    load_with = f"transformers.{auto_class}.from_pretrained({str(out)!r})"
+    load_with = load_line(plan, out, adapter)
     try:
         with chdir(plan.working_dir if Path(plan.working_dir).is_dir() else "."), _filling(out) as draft:
+            plan, sources = with_sources(plan)
             checkpoint = open_intact(source)
             converted = Converter(dtype) if dtype else _as_in_source(plan, adapter)
             if plan.config.model.is_custom:
@@ -39,10 +42,10 @@ def export(plan: Plan, source: Path, out: Path, dtype: str | None, adapter: bool
             else:
                 from trainyard_plugins.export.hugging_face import write_model
 
-                parameters = write_model(plan, checkpoint, draft, converted, adapter, shard_bytes)
+                parameters = write_model(plan, sources, checkpoint, draft, converted, adapter, shard_bytes)
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"The export to {out} failed, and was removed: {error}.") from error
-    return Exported(checkpoint.progress["step"], parameters, converted.dtype, load_with)
+    return Exported(checkpoint.progress["step"], parameters, converted.dtype, load_with, server_remarks(plan, adapter))
 
 
 def _as_in_source(plan: Plan, adapter: bool) -> Converter:

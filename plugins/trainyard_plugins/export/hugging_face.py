@@ -13,7 +13,9 @@ from trainyard_plugins.checkpoints.reader import Checkpoint
 from trainyard_plugins.export.configs import copy_serving_files, write_config, write_generation_config
 from trainyard_plugins.export.published_form import DefaultForm, PublishedForm, published_files
 from trainyard_plugins.export.shards import Converter, write_file, write_shards
+from trainyard_plugins.export.sources import Sources
 from trainyard_plugins.export.tokenizer import run_tokenizer
+from trainyard_plugins.export.tokenizer_files import write_tokenizer
 from trainyard_plugins.export.weights import RunWeights
 from trainyard_plugins.models.converters.lora import modules_trained_whole, names_in_adapter_files, peft_config
 from trainyard_plugins.models.hf.anatomy import names_within, tied_names
@@ -24,19 +26,25 @@ from trainyard_plugins.models.weights.pretrained import locate
 
 
 def write_model(
-    plan: Plan, checkpoint: Checkpoint, folder: Path, converted: Converter, adapter: bool, shard_bytes: int
+    plan: Plan,
+    sources: Sources,
+    checkpoint: Checkpoint,
+    folder: Path,
+    converted: Converter,
+    adapter: bool,
+    shard_bytes: int,
 ) -> int:
     """Returns the number of parameters that were trained or merged."""
     config = _trained_config(plan, checkpoint)
-    is_reward, tokenizer = plan.config.task.is_reward, run_tokenizer(plan.config)
+    is_reward, tokenizer = plan.config.task.is_reward, run_tokenizer(plan.config, sources)
     model = classifier_skeleton(config) if is_reward else skeleton(config)
     if is_reward and plan.data and plan.data.pad_token is not None:  # by which transformers finds a text's end
         tokenizer.pad_token_id = model.config.get_text_config().pad_token_id = plan.data.pad_token
     weights = RunWeights(plan, checkpoint, model)
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        write_tokenizer(plan.config, sources, tokenizer, folder)
     if not is_reward:
-        write_generation_config(plan, model.config, tokenizer, folder)
+        write_generation_config(plan, sources, model.config, tokenizer, folder)
     if adapter:
         _write_adapter(plan, weights, model if is_reward else published_model(config), folder, converted)
         return converted.elements
@@ -53,8 +61,11 @@ def write_model(
     form = PublishedForm(model, files) if files and keeps_class else DefaultForm(model)
     tensors = chain(converted(form.stored(weights.merged())), form.stored([weights.saved_buffers()]), form.untouched())
     write_shards(folder, ((name, tensor.contiguous().clone()) for name, tensor in tensors), shard_bytes)
-    write_config(plan, model, keeps_class, tokenizer, str(DTYPES[converted.dtype]).removeprefix("torch."), folder)
-    copy_serving_files(plan, folder)
+    keeps_config = keeps_class or (is_reward and bool(plan.config.model.path) and type(model.config) is type(config))
+    write_config(
+        plan, sources, model, keeps_config, tokenizer, str(DTYPES[converted.dtype]).removeprefix("torch."), folder
+    )
+    copy_serving_files(sources, folder)
     return model.num_parameters()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,16 +11,17 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from trainyard.config.schema import Config
 from trainyard.errors import Refused
-from trainyard.host.hub import pretrained_arguments, tokenizer_name
+from trainyard.host.hub import pretrained_arguments
 from trainyard.plan import Plan
 from trainyard.plan.data import EARLIER_FORMAT
 from trainyard_plugins.data.chat.template import chosen_template
 from trainyard_plugins.data.tokenizers import BYTES_END, PLAIN_CHAT_TEMPLATE, add_tokens
+from trainyard_plugins.export.sources import Sources
 
 
-def run_tokenizer(config: Config) -> Any:
+def run_tokenizer(config: Config, sources: Sources) -> Any:
     """With the run's chat template and added tokens. None if a dataset of the user's own chose the tokens."""
-    if (name := tokenizer_name(config)) == "bytes" and not config.data.is_built_in:
+    if (name := sources.tokenizer or "bytes") == "bytes" and not config.data.is_built_in:
         return None
     try:
         tokenizer = byte_tokenizer() if name == "bytes" else _from_files(name)
@@ -28,7 +30,9 @@ def run_tokenizer(config: Config) -> Any:
         raise Refused(f"The run's tokenizer {name} cannot be loaded: {cause}. Put it back where it was.") from error
     if config.data.is_built_in:
         add_tokens(tokenizer, config.data.added_tokens)
-    tokenizer.chat_template = chosen_template(config.data) or tokenizer.chat_template
+    tokenizer.chat_template = (
+        chosen_template(replace(config.data, chat_template=sources.template)) or tokenizer.chat_template
+    )
     return tokenizer
 
 

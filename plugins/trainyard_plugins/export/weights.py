@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.survey import DOWN, UP
-from trainyard.plan.trainable import freezes, frozen_names
-from trainyard.runs.checkpoints import OPTIMIZER_PREFIX, find_checkpoint
+from trainyard.plan.trainable import frozen_names, has_frozen_weights
+from trainyard.runs.checkpoints import OPTIMIZER_PREFIX
+from trainyard.runs.starts import starting_layers
 from trainyard_plugins.base.blueprint import persistent_buffers
 from trainyard_plugins.base.boxes import Box, TensorSource
 from trainyard_plugins.base.mesh import Mesh
@@ -41,11 +41,10 @@ class RunWeights:
         self.lora, self.buffers = plan.config.lora, persistent_buffers(model)
         self.adapted = adapted_layers(model, self.lora) if self.lora.rank else {}
         self.whole = trained_whole(model, self.lora) if self.lora.rank else {}
-        earlier = plan.config.train.init_from
         self.stacks = expert_adapters(model, self.lora) if self.lora.rank else {}
         self.quantized = _quantized_layers(model, self.whole) if plan.config.model.quantize != "none" else {}
-        if earlier and (self.adapted or freezes(plan.config)):  # it may hold the frozen weights
-            self.checkpoints.append(open_intact(find_checkpoint(Path(earlier).expanduser())))
+        if has_frozen_weights(plan.config):  # which these may hold
+            self.checkpoints += map(open_intact, starting_layers(plan.config.train.init_from, plan.config.run.dir))
         self.stored = LayeredWeights(self.checkpoints, self)
         self._match(checkpoint)
 

@@ -8,6 +8,7 @@ from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.converters import chosen_converters
 from trainyard_plugins.models.custom import custom_blueprint
+from trainyard_plugins.models.roles import with_roles
 
 
 def chosen_builder(plan: Plan) -> ModelBuilder | None:
@@ -24,4 +25,4 @@ def build_blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
     blueprint = build(plan, mesh)
     for convert in chosen_converters(plan):
         blueprint = convert(blueprint, plan)
-    return blueprint
+    return blueprint if plan.roles_by_shape else with_roles(blueprint)

@@ -31,8 +31,8 @@ def treatment_of(placement: Placement, config: Config, rule: Any, inner: Collect
     group = first_match(optimizer.groups, name)
     if isinstance(rule, MatrixRule):
         is_inner = is_block_matrix(name, shape) if inner is None else name in inner
-        rule = rule if takes_muon(group, shape, is_inner) else rule.rest
-    decays = len(shape) >= 2 and not re.search(STACKED_BIAS, name)
+        rule = rule if takes_muon(group, shape, is_inner and not placement.holds_vectors) else rule.rest
+    decays = len(shape) >= 2 and not placement.holds_vectors and not re.search(STACKED_BIAS, name)
     decay = optimizer.weight_decay if decays else 0.0
     if group is None:
         return Treatment(rule, 1.0, decay)

@@ -16,13 +16,14 @@ from trainyard_plugins.training.trainer import Trainer
 
 
 def job(plan: Plan, folder: RunFolder, _wants_to_stop: Callable[[], bool]) -> None:
-    mesh, path = build_mesh(plan.parallel, plan.device), read_json(folder.path / "asked.json")["checkpoint"]
+    mesh, asked = build_mesh(plan.parallel, plan.device), read_json(folder.path / "asked.json")
+    path = asked["checkpoint"]
     try:
         trainer = Trainer(plan, open_verified(Path(path), mesh.host) if path else None)
     except Damaged as error:
         raise Refused(f"{path} is damaged: {error}. Name another checkpoint.") from error
     if not trainer.samples.held_out:
-        if path:
+        if path and not asked["takes_all"]:
             raise Refused("This run has no held-out data. Name some in data.eval_path.")
         trainer.samples.held_out = trainer.samples  # nothing of it is trained on here
     trainer.prepare_reference(folder.path, steps=0)

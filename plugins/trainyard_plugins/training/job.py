@@ -29,7 +29,8 @@ def train(plan: Plan, folder: RunFolder, wants_to_stop: Callable[[], bool]) -> N
 
     trainer = Trainer(plan, newest_intact(folder.checkpoints, mesh.host, notify), notify)
     trainer.loader.skipped = sorted({*trainer.loader.skipped, *mesh.host.gather(read_skips(folder, plan))[0]})
-    trainer.prepare_reference(folder.path, say)
+    if not trainer.prepare_reference(folder.path, say, wants_to_stop=wants_to_stop):
+        return
     gc.collect()
     gc.freeze()  # later collections would walk all of torch again, on each rank at another step
     callbacks = run_callbacks(trainer, folder, notify)

@@ -64,8 +64,8 @@ class ReferencePass:
             found.append((part, [index for row, index in by_row.items() if row not in part.reference]))
         return [(part, indices) for part, indices in found if indices]
 
-    def complete(self, batches: int, notify: Callable[[str], None]) -> None:
-        """The network must have the starting weights."""
+    def complete(self, batches: int, notify: Callable[[str], None], wants_to_stop: Callable[[], bool]) -> bool:
+        """The network must have the starting weights. Returns False if a rank asked to stop first."""
         if not self._is_of_these_weights():
             if self.resumes:
                 raise Refused(
@@ -75,19 +75,25 @@ class ReferencePass:
             for part in self.parts.values():
                 part.reference = {}
         missing, saved = self.missing(batches), time.monotonic()
+        done, total = 0, sum(len(rows) for _, rows in missing)
         if missing:
-            notify(
-                f"Computing the reference's log-probabilities for {sum(len(rows) for _, rows in missing):,} sequences."
-            )
+            notify(f"Computing the reference's log-probabilities for {total:,} sequences.")
         batch, size = self.mesh.batch, self.plan.batch.micro_size
         for part, indices in missing:
             for places, _ in evaluation_rounds(len(indices), size, batch.size, batch.rank):
-                part.reference |= self._compute(part, [[indices[place] for place in micro] for micro in places])
+                found = self._compute(part, [[indices[place] for place in micro] for micro in places])
+                done += len(found.keys() - part.reference.keys())
+                part.reference |= found
+                if any(self.mesh.host_world.gather(wants_to_stop())):
+                    self._write()
+                    return False
                 if time.monotonic() - saved > SAVE_SECONDS:  # a job that is cut short goes on from here
                     self._write()
+                    notify(f"The reference has {done:,} of {total:,} sequences.")
                     saved = time.monotonic()
         if missing:
             self._write()
+        return True
 
     def _compute(self, part: PairRows, micro_batches: Sequence[Sequence[int]]) -> dict[int, np.ndarray]:
         """Returns the values that all ranks have found, by row."""

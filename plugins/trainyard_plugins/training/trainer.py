@@ -73,26 +73,32 @@ class Trainer:
                 self.buffers[name].copy_(checkpoint.read_whole(BUFFER, name))
 
     def prepare_reference(
-        self, run: Path | None = None, say: Callable[[str], None] = lambda _: None, steps: int | None = None
-    ) -> None:
+        self,
+        run: Path | None = None,
+        say: Callable[[str], None] = lambda _: None,
+        steps: int | None = None,
+        wants_to_stop: Callable[[], bool] = bool,
+    ) -> bool:
         """Gives DPO its reference, and keeps that in `run`. The first step or evaluation does it, if nobody has.
 
-        With `steps`, it serves only so many of them.
+        With `steps`, it serves only so many of them. Returns False if it was stopped, and no step may follow.
         """
         if not self._lacks_reference:
-            return
+            return True
         assert isinstance(self.samples, PairRows)
         resumes, train = self.steps_done > 0, self.plan.config.train
         skips = max(len(self.loader.skipped), train.max_rollbacks if train.on_spike == "rollback" else 0)
         batches = self.plan.steps + skips if steps is None else steps
         reference = ReferencePass(self.plan, self.mesh, self.samples, self.forward, run, resumes)
+        is_complete = True
         if not resumes:
-            reference.complete(batches, say)
+            is_complete = reference.complete(batches, say, wants_to_stop)
         elif reference.missing(batches):  # the run was extended
             self._load(starting_checkpoints(self.plan, self.blueprint, None, self.mesh.host))
-            reference.complete(batches, say)
+            is_complete = reference.complete(batches, say, wants_to_stop)
             self._load(self.checkpoints)
-        self._lacks_reference = False
+        self._lacks_reference = not is_complete
+        return is_complete
 
     def _load(self, checkpoints: Sequence[Checkpoint]) -> None:
         with long_work("loading weights"):
@@ -116,18 +122,24 @@ class Trainer:
         self.steps_done, step.updates = progress["step"], progress["updates"]
         step.scaler.state = ScalerState(**progress["scaler"])
         self.recent, self.plateau = Recent(progress.get("recent")), Plateau(**progress.get("plateau", {}))
+        if not self.has_held_out_of(progress):
+            self.plateau = Plateau()
         self.loader.skipped = sorted({*self.loader.skipped, *progress.get("skipped_batches", ())})
         if step.updates:
             names = [name for name in checkpoint.shapes if name.startswith(OPTIMIZER_PREFIX)]
             for optimizer in step.torch_optimizers:
                 optimizer.restore({name: checkpoint.read_whole(BUFFER, name) for name in names})
 
+    def has_held_out_of(self, progress: dict[str, Any]) -> bool:
+        """Says whether a checkpoint's held-out losses can be compared with this run's."""
+        return progress.get("held_out") in (None, self.plan.data and self.plan.data.held_out_digest)
+
     def snapshot(self, copy: bool = False) -> Snapshot:
         """The step number is the data position and the random state too: both are derived from it."""
         step, mesh = self.optimizer, self.mesh
         progress = {"step": self.steps_done, "updates": step.updates, "scaler": asdict(step.scaler.state)}
         progress |= {"recent": self.recent.saved(), "skipped_batches": sorted(self.loader.skipped)}
-        progress["plateau"] = asdict(self.plateau)
+        progress |= {"plateau": asdict(self.plateau), "held_out": self.plan.data and self.plan.data.held_out_digest}
         whole = dict(self.buffers)
         for optimizer in step.torch_optimizers:
             whole |= optimizer.whole_state()

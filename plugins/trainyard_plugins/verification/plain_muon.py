@@ -11,6 +11,7 @@ from trainyard.plan import Plan
 from trainyard_plugins.models.build import chosen_builder
 from trainyard_plugins.models.custom import build_model, layers_of
 from trainyard_plugins.models.inner import inner_matrices
+from trainyard_plugins.verification.plain_roles import vector_names
 
 
 class PlainMuon:
@@ -42,7 +43,7 @@ def muon_matrices(plan: Plan, weights: Mapping[str, Tensor]) -> list[str]:
     else:
         model = build_model(plan)
         inner = inner_matrices(model, layers_of(model))
-    names = []
+    names, inner = [], inner - vector_names(plan, weights)
     for name, weight in weights.items():
         rules = [group.get("rule") for group in plan.config.optimizer.groups if re.search(group["pattern"], name)]
         is_wanted = rules[0] == "muon" if rules and rules[0] else name in inner

@@ -14,6 +14,7 @@ from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.optimizers.rules import Rule
 from trainyard_plugins.verification.plain_models import PlainLoss, plain_model
 from trainyard_plugins.verification.plain_muon import PlainMuon, muon_matrices
+from trainyard_plugins.verification.plain_roles import vector_names
 
 
 class PlainLion(torch.optim.Optimizer):
@@ -53,10 +54,9 @@ class PlainRule(torch.optim.Optimizer):
 def _plain_groups(plan: Plan, weights: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     """Each has its peak rate under `peak`."""
     asked = plan.config.optimizer
-    members = defaultdict(list)
+    members, vectors = defaultdict(list), vector_names(plan, weights)
     for name, weight in weights.items():
-        is_stack_of_biases = ".experts." in name and name.endswith("_bias")
-        peak, decay = asked.lr, asked.weight_decay if weight.ndim > 1 and not is_stack_of_biases else 0.0
+        peak, decay = asked.lr, 0.0 if name in vectors else asked.weight_decay
         for group in asked.groups:
             if re.search(group["pattern"], name):
                 peak, decay = group.get("lr", peak), group.get("weight_decay", decay)

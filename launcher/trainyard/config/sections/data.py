@@ -19,6 +19,14 @@ DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset
 OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
 # What a file may hold that preparation cannot pass on to the model.
 Missing = Literal["reasoning", "tools", "answers", "inputs", "marks", "roles", "fields", "files", "quotes"]
+_OF_A_CHAT = ("prompt", "input", "system", "history", "tools", "unused")
+FIELD_ROLES = {
+    "text": ("text", "unused"),
+    "tokens": ("tokens", "unused"),
+    "chat": ("messages", "answer", *_OF_A_CHAT),
+    "preference": ("chosen", "rejected", *_OF_A_CHAT),
+}
+COLUMN_ROLES = {"text": "text", "tokens": "tokens", "chat": "messages", "preference": "prompt"}  # of data.column
 Paths = str | tuple[str, ...] | None
 
 
@@ -44,11 +52,22 @@ class Data:
         OPERATIONAL,
         FROM_FILES,
     )
+    fields: dict[str, Any] = field(
+        default_factory=dict,
+        hash=False,
+        metadata={
+            "key": KeyInfo(
+                "For a role, such as prompt or answer, its field or a list of fields. Unset: a usual name.",
+                OPERATIONAL,
+                FROM_FILES,
+            )
+        },
+    )
     encoding: str | None = key(
         None, "Of files with no byte-order mark, such as cp1252. Unset: UTF-8 or UTF-16.", OPERATIONAL, FROM_FILES
     )
     token_dtype: Literal["uint16", "uint32"] | None = key(
-        None, "The type of the tokens in .bin files.", OPERATIONAL, _kinds("tokens")
+        None, "The type of the tokens in .bin files that have no header or index.", OPERATIONAL, _kinds("tokens")
     )
     seq_len: int = chosen(64, "Tokens in a sequence.", LEARNING, at_least=1)
     overlong: Literal["refuse", "drop", "cut"] = key(
@@ -106,7 +125,13 @@ class Data:
     )
     eval_path: Paths = key(None, "Held-out data, named as in data.path.", OPERATIONAL, FROM_FILES)
     eval_fraction: float = key(
-        0.0, "The share of the sequences to hold out of training.", LEARNING, BUILT_IN, at_least=0, below=1
+        0.0, "The share of the records to hold out of training.", LEARNING, BUILT_IN, at_least=0, below=1
+    )
+    isolate_held_out: bool = key(
+        True,
+        "Hold out whole records, and train neither on their copies nor on a folder's test and validation files.",
+        LEARNING,
+        FROM_FILES,
     )
     cache_dir: str | None = key(
         None, "Where tokens are kept; every node must see it. Unset: ~/.cache/trainyard/data.", OPERATIONAL, BUILT_IN

@@ -123,7 +123,9 @@ class Train:
     )
     profile_step: int | None = key(None, "A step whose trace is written to RUN/profile.", OPERATIONAL, at_least=1)
     callbacks: tuple[str, ...] = key((), "Your own Callback classes, by import path or entry point.", OPERATIONAL)
-    init_from: str | None = key(None, "A run folder or checkpoint whose weights start a new run.", LEARNING)
+    init_from: str | None = key(
+        None, "A run folder or checkpoint whose model, with its weights, starts a new run.", LEARNING
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

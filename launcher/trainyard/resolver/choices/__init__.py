@@ -7,6 +7,7 @@ from trainyard.resolver.choices.batch import batch_options, with_epochs, with_wa
 from trainyard.resolver.choices.earlier import with_runs_own
 from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
 from trainyard.resolver.choices.learning import precision_options, with_adapters, with_optimizer
+from trainyard.resolver.choices.parent import with_parents_model
 from trainyard.resolver.choices.saving import with_saves
 from trainyard.resolver.choices.sequences import sequence_options
 from trainyard.resolver.draft import Draft, Underivable
@@ -17,8 +18,11 @@ Gather = Callable[[Config], Facts]
 
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
+    asked, draft = draft.config, with_parents_model(with_runs_own(draft))
     start = draft.config
-    draft = with_epochs(with_adapters(with_runs_own(draft)))
+    if (start.model, start.data, start.train.epochs) != (asked.model, asked.data, asked.train.epochs):
+        draft = Draft(draft.validated, gather(start))
+    draft = with_epochs(with_adapters(draft))
     options = (
         with_warmup_held(sized)
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)

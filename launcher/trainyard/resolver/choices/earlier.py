@@ -5,6 +5,7 @@ from typing import Any
 from trainyard.config.keys import LEARNING
 from trainyard.config.schema import CHOSEN_KEYS, CHOSEN_LAYOUT_KEYS, KEYS
 from trainyard.plan.migration import FIXED_DEFAULTS, FIXED_SEQ_LEN
+from trainyard.resolver.choices.parent import INHERITED_KEYS
 from trainyard.resolver.draft import Draft, with_choices
 
 RUNS_OWN = "the run's own"
@@ -17,7 +18,7 @@ _HARDWARE_KEYS = ("cluster.gpu", "check.device_memory_gib")
 def with_runs_own(draft: Draft) -> Draft:
     run, batch = draft.facts.run, draft.config.batch
     if run.plan:
-        values, reason = _stored_values(run.plan), RUNS_OWN
+        values, reason = _stored_values(run.plan) | _own_commit(draft), RUNS_OWN
     elif run.has_fixed_defaults:
         values, reason = _fixed_defaults(draft), "as in the sweep's other points"
     else:
@@ -35,9 +36,18 @@ def _stored_values(plan: dict[str, Any]) -> dict[str, Any]:
     for name in stored.keys() & set(_CARRIED):
         if (stored[name] or None) != (KEYS[name].default or None):
             values[name] = stored[name]
+    values |= {name: stored[name] for name in INHERITED_KEYS if name in plan["chosen"] and name in stored}
     if "batch.micro_size" in plan["learning"]:
         values["batch.micro_size"] = plan["batch"]["micro_size"]
     return values | {"batch.global_size": plan["batch"]["global_size"]}
+
+
+def _own_commit(draft: Draft) -> dict[str, Any]:
+    """Holds the run to its commit, once the hub's main branch has moved on."""
+    stored, found = draft.facts.run.plan["config"], draft.facts.model
+    commit = None if "model.revision" in draft.facts.run.plan["references"] else stored.get("model.revision")
+    is_same_model = stored.get("model.path") == draft.config.model.path
+    return {"model.revision": commit} if commit and is_same_model and found and found.commit != commit else {}
 
 
 def _fixed_defaults(draft: Draft) -> dict[str, Any]:

@@ -14,10 +14,12 @@ from trainyard.plan import least_vocab
 from trainyard.plan.adapter import Adapter, gather_adapter
 from trainyard.plan.data import DataFacts, gather_data
 from trainyard.plan.survey import Survey
-from trainyard.resolver.facts.earlier import InitialWeights, RunFacts, gather_initial_weights, gather_run
+from trainyard.resolver.facts.earlier import RunFacts, gather_run
 from trainyard.resolver.facts.own_data import OwnData, gather_own_data
+from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
 from trainyard.resolver.facts.survey import gather_survey
 from trainyard.resolver.facts.timing import TimingFacts, gather_timing
+from trainyard.runs.basis import Named
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ class Facts:
     data: DataFacts
     run: RunFacts
     init_from: InitialWeights
+    changes: Changes = field(default_factory=Changes)  # against the run that resumes or, for a new one, its parent
     survey: Survey | None = None  # what transformers says of model.path
     timing: TimingFacts = field(default_factory=TimingFacts)
     adapter: Adapter | None = None  # what lora.init_from names
@@ -52,7 +55,9 @@ class Gatherer:
         tokenizer = tokenizer_name(config)
         tokenizer_facts = None if tokenizer == "bytes" else self._once(gather_repository, tokenizer)
         model = self._once(gather_repository, config.model.repository) if config.model.repository else None
-        data = self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder)
+        run = self._once(gather_run, config.run.dir)
+        own = run.own_data(config.data)
+        data = self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder, own)
         survey = None
         weights = model.folder if model and config.model.pretrained and leading_file(model.files) else None
         if model and "model_type" in model.config and (config.model.is_hugging_face or weights):
@@ -61,7 +66,10 @@ class Gatherer:
         if self.launching and config.train.epochs is not None and not config.data.is_built_in:
             asked = json.dumps([config.data.kind, config.data._target_, config.data.args])
             own_data = self._once(gather_own_data, asked, json.dumps(config.cluster.env))
+        resumed = config.run.dir if run.saved_step else None
+        init_from = self._once(gather_initial_weights, config.train.init_from, resumed)
         return Facts(
+            changes=self._once(gather_changes, resumed or init_from.run, Named.of(config)),
             own_data=own_data,
             searches=self._searches,
             machine=self._once(gather_machine),
@@ -71,8 +79,8 @@ class Gatherer:
             survey=survey,
             tokenizer=tokenizer_facts,
             data=data,
-            run=self._once(gather_run, config.run.dir),
-            init_from=self._once(gather_initial_weights, config.train.init_from),
+            run=run,
+            init_from=init_from,
             timing=self._once(gather_timing, config.check.calibration, config.data, data.prepared),
             adapter=self._once(gather_adapter, config.lora.init_from) if config.lora.init_from else None,
         )

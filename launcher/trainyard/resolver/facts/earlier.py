@@ -2,23 +2,19 @@
 
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
-from trainyard.plan.data import earlier_format_name
+from trainyard.plan.data import RunsOwnData, earlier_format_name
 from trainyard.plan.migration import migrated_plan
 from trainyard.runs.checkpoints import (
-    BEST,
-    OPTIMIZER_PREFIX,
     Damaged,
-    find_checkpoint,
     list_checkpoints,
     read_manifest,
     verify_files,
-    without_output_layer,
 )
 from trainyard.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from trainyard.storage import read_json, read_json_if_intact
@@ -37,11 +33,19 @@ class RunFacts:
     plan: dict[str, Any] = field(default_factory=dict)  # as stored
     has_fixed_defaults: bool = False  # the run, or the sweep that it belongs to, began before unset keys were chosen
 
+    def own_data(self, data: Data) -> RunsOwnData:
+        """A branch that has moved since changes nothing for the run."""
+        stored, prepared = self.plan.get("config", {}), self.plan.get("data") or {}
+        is_same = (stored.get("data.dataset"), stored.get("data.revision")) == (data.dataset, data.revision)
+        return RunsOwnData(self.earlier_cache_name, prepared.get("revision") if is_same else None)
+
 
 def gather_run(directory: str | None) -> RunFacts:
     try:
         folder = RunFolder(directory or DEFAULT_PARENT)
-        existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+        existing = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+        if not existing.exists():
+            return RunFacts(problem=f"{existing} is a link to {existing.readlink()}, which does not exist.")
         if not existing.is_dir():
             return RunFacts(problem=f"{existing} is a file, not a folder.")
         if not os.access(existing, os.W_OK):
@@ -77,7 +81,7 @@ def _is_of_sweep_with_fixed_defaults(path: Path) -> bool:
     return any(record and "axes" in record and not record.get("chooses") for record in records)
 
 
-def _verified_manifest(checkpoint: Path) -> dict[str, Any]:
+def verified_manifest(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest = read_manifest(checkpoint)
         verify_files(checkpoint, manifest["files"], VERIFIED_BYTES)
@@ -90,42 +94,8 @@ def _require_one_intact(checkpoints: list[Path]) -> None:
     damage = []
     for checkpoint in checkpoints:
         try:
-            _verified_manifest(checkpoint)
+            verified_manifest(checkpoint)
             return
         except Damaged as error:
             damage.append(str(error))
     raise Refused(f"{' '.join(damage)} No whole checkpoint is left. Restore one, if you can.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class InitialWeights:
-    problem: str | None = None
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # of its tensors
-    moving: Path | None = None  # the checkpoint that the name stands for today, if it may stand for another later
-    rests_on: str | None = None  # an earlier checkpoint, from which its run took frozen weights that it does not hold
-
-
-def gather_initial_weights(source: str | None) -> InitialWeights:
-    if not source:
-        return InitialWeights()
-    try:
-        named = Path(source).expanduser()
-        found = find_checkpoint(named)
-        shapes = _verified_manifest(found)["shapes"]
-    except Damaged as error:
-        return InitialWeights(problem=f"{error} Name an earlier checkpoint in train.init_from.")
-    except (Refused, OSError, RuntimeError) as error:
-        return InitialWeights(problem=str(error)[:500])
-    moving = found.resolve() if found != named or named.name == BEST else None
-    return InitialWeights(shapes=shapes, moving=moving, rests_on=_rests_on(found.resolve(), shapes))
-
-
-def _rests_on(checkpoint: Path, shapes: dict[str, list[int]]) -> str | None:
-    plan = read_json_if_intact(RunFolder(checkpoint.parent.parent).plan) or {}
-    source = plan.get("config", {}).get("train.init_from")
-    with suppress(Damaged, Refused, OSError, RuntimeError):
-        if source:
-            earlier = read_manifest(find_checkpoint(Path(plan["working_dir"], Path(source).expanduser())))
-            frozen = without_output_layer(earlier["shapes"]).keys() - shapes.keys()
-            return source if any(not name.startswith(OPTIMIZER_PREFIX) for name in frozen) else None
-    return None

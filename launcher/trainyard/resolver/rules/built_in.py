@@ -9,6 +9,7 @@ from trainyard.resolver.rules import (
     estimates,
     fp8,
     hardware,
+    held_out,
     keys,
     kubernetes,
     layout,
@@ -22,6 +23,7 @@ from trainyard.resolver.rules import (
     resume,
     speed,
     splitting,
+    starting_weights,
     training,
     tuning,
 )
@@ -46,9 +48,11 @@ TOPICS = (
     speed,
     escape_hatch,
     data,
+    held_out,
     records,
     preference,
     training,
+    starting_weights,
     resume,
     estimates,
 )

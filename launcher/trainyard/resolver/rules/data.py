@@ -5,10 +5,11 @@ import math
 import posixpath
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import islice
 
 from trainyard.host.hub import TOKENIZER_FILES
-from trainyard.plan.data import Notice
-from trainyard.plan.data_files import file_format
+from trainyard.plan.data import RESUMED_FORMAT, Notice
+from trainyard.plan.data_files import COMPRESSED, file_format
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.remote import is_remote
@@ -90,33 +91,6 @@ def records_unread(draft: Draft) -> Iterator[Problem]:
         yield Problem("Not checked: the records, and their tokens. `trainyard data` with these settings does that.")
 
 
-@rule("held-out-data", keys=("data.eval_path", "data.eval_fraction"))
-def held_out_data(draft: Draft) -> Iterator[Problem]:
-    """Held-out data comes from files of its own or from a share of the training data, and fills a sequence."""
-    data, found = draft.config.data, draft.facts.data
-    prepared = found.prepared
-    if found.held_out_problem:
-        yield Problem(found.held_out_problem, keys=("data.eval_path",))
-    elif data.dataset and data.eval_split and (data.eval_paths or data.eval_fraction or data.eval_split == data.split):
-        yield Problem(
-            "data.eval_split must differ from data.split, and be the only key that names held-out data.",
-            [{"data.eval_fraction": 0}],
-            ("data.eval_split", "data.split", "data.eval_path", "data.eval_fraction"),
-        )
-    elif found.held_out_files and data.eval_fraction:
-        yield Problem("data.eval_path and data.eval_fraction both name held-out data.", [{"data.eval_fraction": 0}])
-    elif data.holds_out and prepared and prepared.samples and not (prepared.held_out_samples or _has_overlong(draft)):
-        if data.eval_fraction:
-            yield Problem(
-                f"A share of {data.eval_fraction:g} of {prepared.samples} sequence(s) is less than one. "
-                "Raise data.eval_fraction, or add data.",
-                [{"data.eval_fraction": round(1 / prepared.samples, 4)}] if prepared.samples > 1 else [],
-            )
-        else:
-            name = "data.eval_path" if data.eval_paths else "data.eval_split"
-            yield Problem(f"{name} gives no sample. {_why_no_sample(draft, -1)}")
-
-
 @rule("data-weights", keys=("data.path", "data.weights"))
 def data_weights(draft: Draft) -> Iterator[Problem]:
     """A mixture has one weight for each entry of data.path."""
@@ -141,8 +115,8 @@ def data_format(draft: Draft) -> Iterator[Problem]:
     array = example.get("npy") or example.get("bin")
     if array and data.kind != "tokens":
         yield Problem(f"{array} holds numbers, which only data=tokens reads.", [{"data": "tokens"}])
-    elif "bin" in example and not data.token_dtype:
-        yield Problem(f"{example['bin']} does not say how wide its tokens are. Set data.token_dtype=uint16 or uint32.")
+    elif not (found.prepared and found.prepared.format == RESUMED_FORMAT):
+        yield from islice(_token_widths(draft), 1)
     if example and data.encoding:
         try:
             io.TextIOWrapper(io.BytesIO(), data.encoding)
@@ -151,21 +125,32 @@ def data_format(draft: Draft) -> Iterator[Problem]:
             yield Problem(message, [{"data.encoding": None}], ("data.encoding",))
 
 
+def _token_widths(draft: Draft) -> Iterator[Problem]:
+    asked = draft.config.data.token_dtype
+    for file, stated in draft.facts.data.token_dtypes.items():
+        if not (stated or asked or file.suffix.lower() in COMPRESSED):
+            yield Problem(f"{file} does not say how wide its tokens are. Set data.token_dtype=uint16 or uint32.")
+        elif stated and asked and stated.lstrip("u") != asked.lstrip("u"):
+            message = f"By its header or its .idx file, {file} holds {stated}, and data.token_dtype says {asked}."
+            yield Problem(message, [{"data.token_dtype": None}], ("data.token_dtype", "data.path"))
+
+
 @rule("data-option-unused", keys=("data.path",), severity=WARNING)
 def data_option_unused(draft: Draft) -> Iterator[Problem]:
     """A key that says how to read one format changes nothing when no file has that format."""
     config, found = draft.config, draft.facts.data
     formats = {file_format(file) for file in (*found.files, *found.held_out_files)}
-    if config.data.dataset:
-        formats.add("arrow")
+    if config.data.dataset:  # whose files may be of any format
+        return
     unused = {
         "data.column": formats <= {"npy", "bin"} or (formats == {"text"} and config.data.kind == "text"),
+        "data.fields": formats <= {"npy", "bin"} or (formats == {"text"} and config.data.kind == "text"),
         "data.encoding": formats <= {"npy", "bin", "parquet", "arrow"},
         "data.quoted": formats.isdisjoint({"csv", "tsv"}),
         "data.token_dtype": "bin" not in formats,
     }
     for name, is_unused in unused.items():
-        if formats and is_unused and config[name] is not None and config.has_effect(name):
+        if formats and is_unused and config[name] not in (None, {}) and config.has_effect(name):
             message = f"{name} has no effect on files that are read as {' or '.join(sorted(formats))}."
             yield Problem(message, [{f"~{name}": None}], (name, "data.path"))
 
@@ -215,7 +200,7 @@ def tokens_fit_vocab(draft: Draft) -> Iterator[Problem]:
         )
 
 
-def _why_no_sample(draft: Draft, source: int) -> str:
+def why_no_sample(draft: Draft, source: int) -> str:
     counts, seq_len = draft.facts.data.counts[source], draft.config.data.seq_len
     if counts.dropped:
         return f"No answer starts within {seq_len} tokens; the longest record has {counts.longest}. Raise data.seq_len."
@@ -230,7 +215,7 @@ def _why_no_sample(draft: Draft, source: int) -> str:
 def enough_data(draft: Draft) -> Iterator[Problem]:
     """The data must give one sample. With less than one global batch, a step sees samples twice."""
     data, found = draft.config.data, draft.facts.data
-    if _has_overlong(draft) or (not draft.samples and _lacks_answers(draft)):  # which other rules refuse
+    if has_overlong(draft) or (not draft.samples and _lacks_answers(draft)):  # which other rules refuse
         return
     if found.prepared:
         samples = found.prepared.samples
@@ -242,7 +227,7 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
     if samples == 0 and found.prepared and data.eval_fraction and found.prepared.held_out_samples:
         yield Problem("The data gives no sample. All of it is held out. Add data, or lower data.eval_fraction.")
     elif samples == 0 and found.prepared:
-        yield Problem(f"The data gives no sample. {_why_no_sample(draft, 0)}")
+        yield Problem(f"The data gives no sample. {why_no_sample(draft, 0)}")
     elif samples == 0:
         yield Problem(f"The data does not fill one sequence of {data.seq_len} tokens. Add text, or lower data.seq_len.")
     elif samples < draft.global_size:
@@ -258,7 +243,7 @@ def _lacks_answers(draft: Draft) -> bool:
     return is_refused and any(Notice.DROPPED_ANSWER in counts.notices for counts in draft.facts.data.counts)
 
 
-def _has_overlong(draft: Draft) -> bool:
+def has_overlong(draft: Draft) -> bool:
     return draft.config.data.overlong == "refuse" and any(counts.truncated for counts in draft.facts.data.counts)
 
 

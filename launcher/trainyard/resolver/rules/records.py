@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from trainyard.config.overrides import format_value
-from trainyard.config.sections.data import Missing
+from trainyard.config.sections.data import COLUMN_ROLES, FIELD_ROLES, Missing
+from trainyard.errors import did_you_mean
 from trainyard.plan.data import Notice
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
@@ -21,6 +22,11 @@ _ALLOWED_BY: dict[Notice, Missing] = {
     Notice.UNFOLLOWED_MARK: "marks",
     Notice.UNKNOWN_ROLE: "roles",
     Notice.UNREAD_FIELD: "fields",
+    Notice.RIVAL_FIELDS: "fields",
+    Notice.OTHER_FORM: "fields",
+    Notice.UNUSED_INPUT: "fields",
+    Notice.NO_PROMPT: "inputs",
+    Notice.NO_ANSWER: "answers",
 }
 
 
@@ -43,9 +49,11 @@ def unless_allowed(draft: Draft, missing: Missing, message: str, fixes: Sequence
 
 
 def _refused(draft: Draft, notice: Notice, message: str, fixes: Sequence[Changes] = ()) -> Iterator[Problem]:
-    """`message` has places for the count and for the first that was found."""
+    """`message` has places for the count, for the first that was found, and for the mapping that would read it."""
     for count, first in noticed(draft, notice):
-        yield unless_allowed(draft, _ALLOWED_BY[notice], message.format(count=count, first=first), fixes)
+        mapping = next((counts.mappings[notice] for counts in draft.facts.data.counts if notice in counts.mappings), "")
+        text = message.format(count=count, first=first, mapping=mapping)
+        yield unless_allowed(draft, _ALLOWED_BY[notice], text.rstrip(), fixes)
 
 
 @rule("template-rewrites-turns", keys=("data.chat_template", "data.split_turns"), severity=WARNING)
@@ -95,6 +103,35 @@ def template_drops_text(draft: Draft) -> Iterator[Problem]:
         "{count} function turn(s) are learned as plain answers; the first is {first}. Write each as JSON with a "
         "name and arguments, and name a template that shows tool calls in data.chat_template.",
     )
+
+
+@rule("field-roles", keys=("data.fields",))
+def field_roles(draft: Draft) -> Iterator[Problem]:
+    """data.fields gives a role of this kind of data its field, a list of fields to join, or null for none."""
+    data = draft.config.data
+    roles = FIELD_ROLES.get(data.kind, ()) if draft.config.has_effect("data.fields") else ()
+    for role, named in data.fields.items() if roles else ():
+        names = named if isinstance(named, list | tuple) else [] if named is None else [named]
+        if role not in roles:
+            yield Problem(f"data={data.kind} has no role {role}.{did_you_mean(role, roles)} It has {', '.join(roles)}.")
+        elif not all(isinstance(name, str | int) for name in names):
+            yield Problem(f"data.fields.{role} must be a field's name, or a list of names.")
+    if data.column and (same := COLUMN_ROLES.get(data.kind, "")) in data.fields:
+        yield Problem(f"data.column and data.fields.{same} name the same thing. Keep one.", [{"data.column": None}])
+
+
+@rule("record-form", keys=("data.path", "data.fields", "data.allow_missing"))
+def record_form(draft: Draft) -> Iterator[Problem]:
+    """A file's first record decides its form and the role of each field. Every other record must fit that."""
+    messages = {
+        Notice.RIVAL_FIELDS: "have two fields for one role; the first has {first}. {mapping}",
+        Notice.OTHER_FORM: "do not fit the form of their file; the first has {first}. {mapping}",
+        Notice.UNUSED_INPUT: "have an unused field that the answer may rest on; the first has {first}. {mapping}",
+        Notice.NO_PROMPT: "have a prompt that is missing, empty, null or NaN; the first is {first}. {mapping}",
+        Notice.NO_ANSWER: "have an answer that is missing, null or NaN; the first is {first}. {mapping}",
+    }
+    for notice, message in messages.items():
+        yield from _refused(draft, notice, f"{{count}} record(s) {message}")
 
 
 @rule("record-fields", keys=("data.path", "data.allow_missing"))

@@ -1,15 +1,17 @@
 """The run folder, and the run that it may hold."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS
-from trainyard.plan.shape import SCORE, decoder_tensors
-from trainyard.plan.trainable import freezes
+from trainyard.plan.data import RESUMED_FORMAT
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, Changes, Problem
+from trainyard.resolver.remote import is_remote
 from trainyard.resolver.rules.rule import rule
-from trainyard.runs.checkpoints import first_mismatch, without_output_layer
+from trainyard.runs.basis import other_model
+from trainyard.runs.folder import RunFolder
 
 _MISREAD = {
     "chat": "which tokens of a conversation are learned or what its template is given",
@@ -28,49 +30,31 @@ def run_folder(draft: Draft) -> Iterator[Problem]:
         )
 
 
-@rule("init-from", keys=("train.init_from",))
-def init_from(draft: Draft) -> Iterator[Problem]:
-    """A new run can start from the weights of a run folder's newest checkpoint, or of one checkpoint.
-
-    A LoRA run saves only its adapters, and reads the frozen weights from there at each resume and export.
-    """
-    found, reads_again = draft.facts.init_from, draft.config.lora.rank > 0 or freezes(draft.config)
-    if found.problem and (reads_again or not draft.facts.run.saved_step):
-        yield Problem(found.problem)
-    elif found.shapes and (reads_again or not draft.facts.run.saved_step) and (cause := _other_model(draft)):
-        yield Problem(
-            f"The checkpoint in train.init_from is of another model: {cause}. Use that run's model and lora keys, or "
-            "export it and name that folder in model.path."
-        )
-    elif found.rests_on and not draft.facts.run.saved_step:
-        yield Problem(
-            f"The checkpoint in train.init_from lacks the frozen weights that its run took from {found.rests_on}, and "
-            "this run would start without them. Export it, and name that folder in model.path."
-        )
-    elif found.moving and reads_again:
-        yield Problem(
-            "With frozen weights, name the checkpoint itself and keep it: a later one would change the frozen weights.",
-            [{"train.init_from": str(found.moving)}],
-        )
+@rule("run-basis", keys=("run.dir", "model.path"))
+def run_basis(draft: Draft) -> Iterator[Problem]:
+    """A resume needs the model's config as it was, and any weights that its checkpoints do not hold."""
+    changes = draft.facts.changes
+    if draft.facts.run.saved_step and not is_remote(draft):
+        if changes.problem:
+            yield Problem(changes.problem, keys=("run.dir",))
+        elif changes.of_model:
+            yield Problem(other_model(changes.of_model))
 
 
-def _other_model(draft: Draft) -> str | None:
-    """Says how the checkpoint's tensors differ from the model's, as far as those are known here."""
-    model, lora, survey, saved = draft.config.model, draft.config.lora, draft.facts.survey, draft.facts.init_from.shapes
-    if model.is_built_in and draft.known_shape:
-        needed, allowed = decoder_tensors(draft.known_shape), {}
-    elif model.is_hugging_face and survey and survey.trained:
-        needed, allowed = survey.trained, survey.untrained
-        if lora.rank:  # a checkpoint may hold the frozen weights, or the adapters
-            needed, allowed = {}, needed | allowed | survey.adapter_tensors(lora)
-    else:
-        return None
-    if freezes(draft.config):
-        needed, allowed = {}, needed | allowed
-    if draft.config.task.is_reward:
-        allowed = allowed | {SCORE: [1, draft.shape.hidden]}
-        return first_mismatch(without_output_layer(saved), without_output_layer(needed), needed | allowed)
-    return first_mismatch(saved, needed, needed | allowed)
+def _has_only_moved(draft: Draft, name: str) -> bool:
+    """Says whether a key names the same thing as before, in another place or by another name."""
+    changes, stored = draft.facts.changes, draft.facts.run.plan
+    if name == "model.revision":
+        commit = stored["learning"].get(name) or stored["config"].get(name)
+        return commit is not None and commit == (draft.facts.model and draft.facts.model.commit)
+    if name == "data.tokenizer":  # the tokens themselves are compared
+        return "tokenizer" in changes.recorded and "tokenizer" not in changes.of
+    if name != "model.path" or "model" not in changes.recorded or changes.of_model or not draft.config.model.path:
+        return False
+    is_gone = not (
+        stored["config"].get("model.revision") or Path(stored["working_dir"], stored["config"][name]).exists()
+    )
+    return "weights" in changes.recorded or is_gone
 
 
 @rule("resume-matches", keys=("run.dir",))
@@ -84,11 +68,12 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     changed = {
         name: old for name, old in was.items() if draft.learning[name] != (list(old) if isinstance(old, tuple) else old)
     }
+    changed = {name: old for name, old in changed.items() if not _has_only_moved(draft, name)}
     if not changed:
         return
     hidden = [name for name, old in changed.items() if name == "data.path" or str(old).startswith("sha256:")]
     causes = [
-        "its tokens were others" if name == "data.path"
+        f"its tokens were others{_changed_files(draft)}" if name == "data.path"
         else f"{name} had another value" if name in hidden
         else f"{name} was {format_value(old)}"
         for name, old in changed.items()
@@ -99,7 +84,9 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     restore = {name: old for name, old in changed.items() if name not in hidden}
     from_weights = f"run.dir=NEW_FOLDER train.init_from={format_value(directory)}"
     cache_name, misread = draft.facts.run.earlier_cache_name, _MISREAD.get(draft.config.data.kind)
-    if "data.path" in changed and cache_name and cache_name == draft.facts.data.earlier_name:
+    if cache_name and draft.facts.run.plan["data"].get("format") == RESUMED_FORMAT:
+        misread = "passing over a field, a header or a value that is missing"
+    if "data.path" in changed and cache_name and cache_name in draft.facts.data.earlier_names:
         message = (
             f"The run in {directory} cannot go on: its files are unchanged, but the earlier version of Trainyard that "
             f"started it prepared them wrongly{f', in {misread}' if misread else ''}. `trainyard data` shows what is "
@@ -122,6 +109,14 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     if same_model and not lacks_data:
         fixes.append(anew)
     yield Problem(message, fixes, keys=("run.dir", *changed))
+
+
+def _changed_files(draft: Draft) -> str:
+    for part in ("tokenizer", "template"):
+        if change := draft.facts.changes.of.get(part):
+            return f", as {change}; a copy of it is in {RunFolder(draft.config.run.dir or '').basis / part}"
+    data = draft.config.data
+    return f" than those of {format_value(draft.validated.shown('data.dataset' if data.dataset else 'data.path'))}"
 
 
 @rule("resume-steps", keys=("run.dir", "train.steps"))

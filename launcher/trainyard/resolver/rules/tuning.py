@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from trainyard.errors import did_you_mean, nearest
-from trainyard.plan.adapter import Adapter, adapter_mismatch
+from trainyard.plan.adapter import Adapter, adapter_mismatch, untied_in
 from trainyard.plan.shape import SCORE
 from trainyard.plan.survey import DOWN, UP, Survey
 from trainyard.plan.trainable import freezes, lies_in, named_by, whole_modules
@@ -145,6 +145,14 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
         yield Problem(adapter.problem or f"This adapter is not plain LoRA: {cause}. Merge it with PEFT.", keys=keys)
         return
     if not (survey and survey.linear_layers and config.model.is_hugging_face):
+        return
+    if not config.task.is_reward and (tied := untied_in(adapter, survey.aliases)):
+        yield Problem(
+            f"The model ties {tied[0]} to {tied[1]}, and under this adapter they differ, so one would be lost. "
+            "Merge it with PEFT, set tie_word_embeddings to false in the merged config.json, and name that folder in "
+            "model.path.",
+            keys=keys,
+        )
         return
     its_own = _keys_of(adapter, survey)
     alpha = config.lora.alpha or 2 * config.lora.rank

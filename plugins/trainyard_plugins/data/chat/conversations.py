@@ -5,20 +5,15 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice
-from trainyard_plugins.data.chat.loss_marks import marks_on_parts, read_marks, refuse_media, refuse_other_tasks
+from trainyard_plugins.data.chat.loss_marks import marks_on_parts, read_marks, refuse_media
 from trainyard_plugins.data.records import (
-    ANSWER_FIELDS,
-    MAIN_FIELDS,
     MISPLACED_FIELDS,
-    PROMPT_FIELDS,
     BadRecord,
     Notices,
     by_plain_name,
     described,
-    lacks_field,
-    main_fields,
+    is_nan,
     plain_name,
 )
 
@@ -33,6 +28,9 @@ _ROLES = {
     "function": "function", "ipython": "ipython",
 }  # fmt: skip
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+# ms-swift and XTuner keep a whole exchange in one object.
+_SPEAKERS = {"system": "system", "human": "user", "user": "user", "input": "user"}
+_SPEAKERS |= {"assistant": "assistant", "gpt": "assistant", "bot": "assistant", "output": "assistant"}
 _CONTENT_FIELDS = ("content", "value", "text")
 _USUAL_FIELDS = ("name", "tool_calls", "tool_call_id", *REASONING_FIELDS)
 _CALL_TAG = re.compile("</?tool_call>")
@@ -62,25 +60,25 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return function if isinstance(function, dict) else call
 
 
-def conversation_of(value: Any, data: Data, notices: Notices) -> Conversation:
+def conversation_of(value: Any, notices: Notices) -> Conversation:
+    """`value` is a list of messages, or has its fields under the names of their roles."""
     if not isinstance(value, dict | list):
         raise BadRecord(f"{described(value)} is not a conversation. For plain text, use data=text.")
-    fields = by_plain_name(value) if isinstance(value, dict) else {main_fields(data)[0]: value}
-    refuse_other_tasks(fields, column_is_named=bool(data.column))
+    fields = value if isinstance(value, dict) else {"messages": value}
     conversation = Conversation([], set(), _arguments(fields), {})
-    prompt, turns = _turns(fields, data)
-    turns = [decoded(turn) for turn in (*prompt, *turns)]
+    prompt, answers = map(_single_turns, _turns(fields, notices))
+    turns = [*prompt, *answers]
 
     # NeMo names the speakers that are not learned.
     masked = {_ROLES.get(plain_name(speaker)) for speaker in str(fields.get("mask")).split(",")} - {None}
     wanted, unfollowed = read_marks({**fields, "mask": "assistant" in masked} if masked else fields)
     notices += [(Notice.UNFOLLOWED_MARK, name) for name in unfollowed]
     unread = [name for name in MISPLACED_FIELDS if fields.get(name) not in (None, "")]
-    system = fields.get("system") or fields.get("system_prompt")
+    system = fields.get("system")
     if system and turns:
         first = _message(turns[0], 1, [])[0]
         if first["role"] not in ("system", "developer"):
-            conversation.messages.append({"role": "system", "content": _text(system, "system")})
+            conversation.messages.append({"role": "system", "content": text_of(system, "system")})
         elif first.get("content") != system:
             unread.append("system")
     notices += [(Notice.UNREAD_FIELD, name) for name in unread]
@@ -108,7 +106,7 @@ def _arguments(fields: dict[str, Any]) -> dict[str, Any]:
     if not _NOT_FOR_TEMPLATES.isdisjoint(own):
         raise BadRecord(f"chat_template_kwargs cannot set {min(_NOT_FOR_TEMPLATES.intersection(own))}. Remove that.")
     arguments = dict(own)
-    tools = decoded(arguments.pop("tools", None) or fields.get("tools") or fields.get("functions"))
+    tools = decoded(arguments.pop("tools", None) or fields.get("tools"))
     if tools:
         arguments["tools"] = [decoded(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         if not all(isinstance(tool, dict) for tool in arguments["tools"]):
@@ -126,36 +124,47 @@ def _first_present(names: tuple[str, ...], fields: dict[str, Any]) -> str | None
     return next(iter(filled or present), None)
 
 
-def _turns(fields: dict[str, Any], data: Data) -> tuple[list[Any], list[Any]]:
+def _turns(fields: dict[str, Any], notices: Notices) -> tuple[list[Any], list[Any]]:
     """Returns the turns that are only a prompt, and those that follow them."""
-    # Parquet gives every row every column, with null for those that it lacks.
-    name = next((name for name in main_fields(data) if fields.get(name) not in (None, "")), None)
-    if name is None:
-        prompt_name, answer_name = _first_present(PROMPT_FIELDS, fields), _first_present(ANSWER_FIELDS, fields)
-        if not data.column and prompt_name and answer_name:
-            return _from_pair(fields, prompt_name, answer_name)
-        if any(name in fields for name in main_fields(data)):
-            return [], []
-        raise BadRecord(lacks_field(fields, data))
-    turns = decoded(fields[name])
-    prompt_name = _first_present((*MAIN_FIELDS["chat"], *PROMPT_FIELDS), fields)
-    if data.column and prompt_name not in (None, name) and not _opens_a_conversation(turns):
-        return _from_pair(fields, prompt_name or "", name)
+    if "messages" not in fields:
+        return _from_pair(fields, fields["answer"], notices)
+    if fields["messages"] in (None, ""):
+        return [], []
+    turns = decoded(fields["messages"])
+    if "prompt" in fields and not _opens_a_conversation(turns):
+        return _from_pair(fields, fields["messages"], notices)
     if not isinstance(turns, list):
         raise BadRecord(f"the messages must be a list, not {described(turns)}. Mend or remove the record.")
     return [], turns
 
 
+def _single_turns(turns: list[Any]) -> list[Any]:
+    single: list[Any] = []
+    for turn in map(decoded, turns):
+        if isinstance(turn, dict) and "role" not in turn and turn and turn.keys() <= _SPEAKERS.keys():
+            spoken = [name for name in _SPEAKERS if name in turn and (name != "system" or turn[name])]
+            single += [{"role": _SPEAKERS[name], "content": turn[name]} for name in spoken] or [turn]
+        else:
+            single.append(turn)
+    return single
+
+
+def roles_in(turns: list[Any]) -> list[str]:
+    return [_message(turn, number, [])[0]["role"] for number, turn in enumerate(_single_turns(turns), 1)]
+
+
 def _opens_a_conversation(turns: Any) -> bool:
-    if not isinstance(turns, list):
-        return False
-    roles = (_message(decoded(turn), number, [])[0]["role"] for number, turn in enumerate(turns, 1))
-    return not turns or "user" in roles
+    return isinstance(turns, list) and (not turns or "user" in roles_in(turns))
+
+
+def ends_with_answer(messages: Any) -> bool:
+    turns = decoded(messages)
+    return not isinstance(turns, list) or roles_in(turns[-1:])[-1:] != ["user"]
 
 
 def speaks_first(turns: list[Any]) -> bool:
     """Says whether these turns start with a prompt, and not with an answer."""
-    return _message(decoded(turns[0]), 1, [])[0]["role"] not in ("assistant", "call")
+    return _message(_single_turns(turns[:1])[0], 1, [])[0]["role"] not in ("assistant", "call")
 
 
 def as_turns(value: Any) -> list[Any] | None:
@@ -166,14 +175,15 @@ def as_turns(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) and not (is_parts and "role" not in value[0]) else None
 
 
-def _from_pair(fields: dict[str, Any], prompt_name: str, answer_name: str) -> tuple[list[Any], list[Any]]:
-    answer = as_turns(fields[answer_name])
+def _from_pair(fields: dict[str, Any], given: Any, notices: Notices) -> tuple[list[Any], list[Any]]:
+    answer = as_turns(given)
     if answer is None:
-        answer = [{"role": "assistant", "content": _text(fields[answer_name], answer_name)}]
-    prompt = as_turns(fields[prompt_name])
+        answer = [{"role": "assistant", "content": text_of(given, "the answer")}]
+    prompt = as_turns(fields["prompt"])
     if prompt is not None:
+        notices += [(Notice.UNREAD_FIELD, role) for role in ("input", "history") if fields.get(role)]
         return prompt, answer
-    parts = [_text(fields.get(name), name) for name in dict.fromkeys((prompt_name, "input", "context"))]
+    parts = [text_of(fields.get(role), f"the {role}") for role in ("prompt", "input")]
     history = decoded(fields.get("history")) or []
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise BadRecord("history must be a list of [prompt, answer] pairs. Mend or remove it.")
@@ -206,16 +216,18 @@ def _message(turn: Any, number: int, notices: Notices) -> tuple[Message, bool]:
     elif isinstance(content, dict):
         message["content"] = content
     elif content is not None:
-        message["content"] = _text(content, f"message {number}")
+        message["content"] = text_of(content, f"message {number}")
     for name, value in turn.items():
         plain = plain_name(name)
-        if value is not None and plain not in ("role", "from", content_name):
+        if value is not None and not is_nan(value) and plain not in ("role", "from", content_name):
             message[plain if plain in _USUAL_FIELDS else name] = value
     calls = decoded(message.pop("tool_calls", None) or fields.get("function_call"))
     if calls:
         message["tool_calls"] = [_tool_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
     elif content_name:
         message.setdefault("content", "")
+    if content is None and role in ("user", "assistant") and not any(map(message.get, _USUAL_FIELDS[1:])):
+        notices.append((Notice.NO_PROMPT if role == "user" else Notice.NO_ANSWER, f"message {number}"))
 
     refuse_media({**fields, "content": content}, f"message {number}")
     wanted, unfollowed = read_marks(fields, can_be_learned=role in ("assistant", "call"))
@@ -320,7 +332,7 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type") not in REASONING_FIELDS
 
 
-def _text(content: Any, name: str) -> str:
+def text_of(content: Any, name: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, int | float) and not isinstance(content, bool):

@@ -1,30 +1,22 @@
 """Reads the usual shapes of a preference pair, as two texts or as two conversations."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice
-from trainyard_plugins.data.chat.conversations import Conversation, as_turns, conversation_of, decoded, speaks_first
-from trainyard_plugins.data.chat.loss_marks import read_marks, refuse_media
-from trainyard_plugins.data.records import (
-    ANSWER_FIELDS,
-    MAIN_FIELDS,
-    PROMPT_FIELDS,
-    REJECTED_FIELDS,
-    BadRecord,
-    Notices,
-    by_plain_name,
-    checked_text,
-    described,
-    lacks_field,
-    plain_name,
+from trainyard_plugins.data.chat.conversations import (
+    Conversation,
+    as_turns,
+    conversation_of,
+    decoded,
+    roles_in,
+    speaks_first,
 )
+from trainyard_plugins.data.chat.loss_marks import read_marks
+from trainyard_plugins.data.records import PROMPT_FIELDS, BadRecord, Notices, checked_text, described
 
-_CHOSEN_FIELDS = MAIN_FIELDS["preference"]
-_PROMPT_FIELDS = (*PROMPT_FIELDS, *MAIN_FIELDS["chat"])
+IS_CHAT = "is_chat"  # beside a record's roles: whether its file goes through the chat template
 # Only a chat template knows where these go.
-_CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "documents", "chat_template_kwargs")
+_CHAT_ROLES = ("system", "history", "tools", "documents", "chat_template_kwargs")
 
 
 class TextPair(NamedTuple):
@@ -40,30 +32,42 @@ class ChatPair(NamedTuple):
     rejected: Conversation
 
 
-def pair_of(value: Any, data: Data, notices: Notices) -> TextPair | ChatPair | None:
-    """Returns None for a record that is marked as left out."""
-    if not isinstance(value, dict):
-        raise BadRecord(f"{described(value)} is not a pair. Give it the fields prompt, chosen and rejected.")
-    fields = by_plain_name(value)
-    if fields.keys().isdisjoint(_CHOSEN_FIELDS):
-        raise BadRecord(lacks_field(fields, data))
-    sides = [_side(fields, names) for names in (_CHOSEN_FIELDS, REJECTED_FIELDS)]
-    refuse_media(fields, "this record")
+def pair_of(fields: Any, notices: Notices) -> TextPair | ChatPair | None:
+    """The fields have the names of their roles. Returns None for a record that is marked as left out."""
+    if not isinstance(fields, dict):
+        raise BadRecord(f"{described(fields)} is not a pair. Give it the fields prompt, chosen and rejected.")
+    sides = [_side(fields, role) for role in ("chosen", "rejected")]
     is_wanted, unfollowed = read_marks(fields)
     notices += [(Notice.UNFOLLOWED_MARK, name) for name in (*unfollowed, "margin") if _is_filled(fields.get(name))]
     if not is_wanted:
         return None
     if sides[0] == sides[1]:
         notices.append((Notice.EQUAL_SIDES, ""))
-    name = _prompt_name(fields, data)
-    prompt = _structured(fields[name]) if name else ""
-    has_chat_fields = any(_is_filled(fields.get(field)) for field in _CHAT_FIELDS)
-    is_question = name in PROMPT_FIELDS and name != "prompt"  # instruction sets are meant for a template
-    if data.as_chat or has_chat_fields or is_question or not all(isinstance(part, str) for part in (prompt, *sides)):
-        return _chat_pair(fields, name, prompt, sides, data, notices)
+    prompt = _structured(fields.get("prompt"))
+    if fields[IS_CHAT]:
+        return _chat_pair(fields, prompt, sides, notices)
     notices.append((Notice.TEXT_PAIR, ""))
-    notices += [(Notice.PAIR_FIELD, other) for other in ("input", "context") if other != name and fields.get(other)]
-    return TextPair(*map(checked_text, (prompt, *sides)))
+    if fields.get("input"):
+        notices.append((Notice.PAIR_FIELD, "input"))
+    return TextPair(*map(checked_text, (prompt or "", *sides)))
+
+
+def is_for_a_template(fields: dict[str, Any], prompt_names: tuple[str, ...]) -> bool:
+    is_question = any(name in PROMPT_FIELDS and name != "prompt" for name in prompt_names[:1])
+    parts = (_structured(fields.get(role)) for role in ("prompt", "chosen", "rejected"))
+    has_messages = not all(isinstance(part, str | None) for part in parts)
+    return is_question or has_messages or any(_is_filled(fields.get(role)) for role in _CHAT_ROLES)
+
+
+def is_whole_conversation(side: Any) -> bool:
+    turns = as_turns(_structured(side))
+    return bool(turns and speaks_first(turns))
+
+
+def shares_a_start(chosen: Any, rejected: Any) -> bool:
+    """Says whether two texts begin with the same word, as they do if each holds the prompt."""
+    starts = [str(side).split(maxsplit=1)[:1] for side in (chosen, rejected) if isinstance(side, str)]
+    return len(starts) == 2 and starts[0] == starts[1]
 
 
 def _is_filled(value: Any) -> bool:
@@ -80,48 +84,42 @@ def _structured(value: Any) -> Any:
     return content if is_message else value
 
 
-def _side(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    name = next((name for name in names if fields.get(name) is not None), None)
-    if name is None:
-        raise BadRecord(f"this pair has no {names[0]} answer. Add it, or remove the record.")
-    side = _structured(fields[name])
+def _side(fields: dict[str, Any], role: str) -> Any:
+    side = _structured(fields[role])
+    if side is None:
+        raise BadRecord(f"this pair has no {role} answer: it is null or NaN. Add it, or remove the record.")
     if not isinstance(side, str | list | dict):
-        raise BadRecord(f"{name} must be text or messages, not {described(side)}. Mend or remove the record.")
+        raise BadRecord(f"{role} must be text or messages, not {described(side)}. Mend or remove the record.")
     return side
 
 
-def _prompt_name(fields: dict[str, Any], data: Data) -> str | None:
-    if not data.column:
-        return next((name for name in _PROMPT_FIELDS if _is_filled(fields.get(name))), None)
-    if fields.get(plain_name(data.column)) is None:
-        found = ", ".join(fields)[:200]
-        raise BadRecord(f"there is no prompt in {data.column}. Found: {found}. Name its field in data.column.")
-    return plain_name(data.column)
-
-
-def _chat_pair(
-    fields: dict[str, Any], name: str | None, prompt: Any, sides: list[Any], data: Data, notices: Notices
-) -> ChatPair:
-    shared = {field: fields[field] for field in (*_CHAT_FIELDS, "context") if field in fields}
-    if name != "input" and "input" in fields:
-        shared["input"] = fields["input"]
-    if isinstance(prompt, dict):  # OpenAI's keeps its tools beside its messages
-        shared = {field: prompt[field] for field in _CHAT_FIELDS if field in prompt} | shared
-    chat = replace(data, kind="chat", column=None)
-    prompt_turns = as_turns(prompt)
+def _chat_pair(fields: dict[str, Any], prompt: Any, sides: list[Any], notices: Notices) -> ChatPair:
+    shared = _for_the_template(prompt) | {role: fields[role] for role in (*_CHAT_ROLES, "input") if role in fields}
+    prompt_turns, chosen_turns = as_turns(prompt), as_turns(sides[0]) or []
+    if not _is_filled(prompt) and is_whole_conversation(sides[0]):  # the other side may be its last answer alone
+        roles = roles_in(chosen_turns)
+        prompt = chosen_turns[: len(roles) - roles[::-1].index("user")] if "user" in roles else None
     conversations = []
     for side in sides:
         turns = as_turns(side)
         if turns and speaks_first(turns):
             record = {"messages": turns}
-            if prompt_turns and name not in MAIN_FIELDS["chat"] and turns[: len(prompt_turns)] != prompt_turns:
+            if prompt_turns and not _repeats(turns, prompt_turns):
                 record = {"messages": [*prompt_turns, *turns]}
-        elif name is None:
-            raise BadRecord("these answers have no prompt. Add the field prompt, or name its field in data.column.")
         else:
-            record = {PROMPT_FIELDS[0]: prompt, ANSWER_FIELDS[0]: side}
-        conversations.append(conversation_of(shared | record, chat, notices))
+            record = {"prompt": prompt, "answer": side}
+        conversations.append(conversation_of(shared | _for_the_template(side) | record, notices))
     return _parted(*conversations, notices=notices)
+
+
+def _repeats(turns: list[Any], prompt: list[Any]) -> bool:
+    """Says whether a side has the prompt in it. Some data sets keep a copy of the chosen side under `messages`."""
+    return turns[: len(prompt)] == prompt or (roles_in(prompt[-1:]) == ["assistant"] and turns[0] == prompt[0])
+
+
+def _for_the_template(part: Any) -> dict[str, Any]:
+    """A prompt or a side may be a record of its own, with its tools beside its messages."""
+    return {role: part[role] for role in _CHAT_ROLES if role in part} if isinstance(part, dict) else {}
 
 
 def _parted(chosen: Conversation, rejected: Conversation, *, notices: Notices) -> ChatPair:

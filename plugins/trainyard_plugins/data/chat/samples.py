@@ -24,6 +24,7 @@ from trainyard_plugins.data.tokenizers import Span, Tokenizer
 _DROPPED = {"answer": Notice.DROPPED_ANSWER, "reasoning": Notice.DROPPED_REASONING, "call": Notice.DROPPED_CALL}
 _TOOL_ROLES = ("tool", "function", "ipython")
 _LONGEST_HISTORY = 32  # messages. Beyond it a turn is judged by its neighbours, or the work would grow as a square
+_STAND_IN = "StandInForNoAnswer"
 _REASONED = [
     {"role": "user", "content": "Why?"},
     {"role": "assistant", "content": "Because.", "reasoning_content": "Let me think."},
@@ -43,7 +44,7 @@ class Sampler:
         self._special, self._memory, self._stops = SpecialTokens(tokenizer), Memory(), set[str]()
 
     def samples(self, record: Any, notices: Notices) -> list[Sample]:
-        return self.of_conversation(conversation_of(record, self._data, notices), notices)
+        return self.of_conversation(conversation_of(record, notices), notices)
 
     def of_conversation(self, given: Conversation, notices: Notices) -> list[Sample]:
         if not given.learned:
@@ -59,6 +60,22 @@ class Sampler:
             if spans:
                 samples.append(Sample(rendering.text, spans, rendering.inputs))
         return samples
+
+    def of_empty_answer(self, given: Conversation, notices: Notices) -> list[Sample]:
+        """Returns a sample that counts the stop token alone. A stand-in shows where the answer would be."""
+        last = len(given.messages) - 1
+        if last not in given.learned or str(given.messages[last].get("content")).strip():
+            return []
+        filled = [*given.messages[:last], given.messages[last] | {"content": _STAND_IN}]
+        samples = self.of_conversation(given._replace(messages=filled), notices)
+        if not samples or (at := samples[0].text.rfind(_STAND_IN)) < 0:
+            return []
+        text, learned, inputs, _ = samples[0]
+
+        def moved(spans: list[Span]) -> list[Span]:
+            return [(start - len(_STAND_IN) * (start > at), end - len(_STAND_IN) * (end > at)) for start, end in spans]
+
+        return [Sample(text[:at] + text[at + len(_STAND_IN) :], moved(learned), moved(inputs))]
 
     def stop_tokens(self) -> list[int]:
         """Returns the tokens that ended the turns so far, but for any that also ends the reasoning within a turn."""

@@ -11,7 +11,7 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data_files import file_format
 from trainyard_plugins.data.progress import Advance
-from trainyard_plugins.data.readers.arrays import read_array
+from trainyard_plugins.data.readers.arrays import read_bin, read_npy
 from trainyard_plugins.data.readers.decoding import as_text, undecodable
 from trainyard_plugins.data.readers.delimited import read_delimited
 from trainyard_plugins.data.readers.json_values import read_json_values
@@ -45,11 +45,13 @@ def _records(file: Path, stream: BinaryIO, data: Data) -> Iterator[Record]:
     if form == "parquet":
         yield from read_parquet(file, stream, data)
     elif form == "arrow":
-        from trainyard_plugins.data.readers.hub import read_arrow  # datasets is an extra
+        from trainyard_plugins.data.readers.arrow import read_arrow  # datasets is an extra
 
         yield from read_arrow(file, data)
-    elif form in ("npy", "bin"):
-        yield from read_array(file, stream, data.token_dtype if form == "bin" else None)
+    elif form == "npy":
+        yield from read_npy(file, stream)
+    elif form == "bin":
+        yield from read_bin(file, stream, data.token_dtype)
     else:
         with as_text(file, stream, None if data.kind == "sample" else data.encoding) as text:
             try:

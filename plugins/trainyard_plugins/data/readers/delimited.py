@@ -10,7 +10,7 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice
 from trainyard.plan.data_files import file_format
-from trainyard_plugins.data.records import ANSWER_FIELDS, MOST_CHARACTERS, Record, lacks_field, main_fields, plain_name
+from trainyard_plugins.data.records import MOST_CHARACTERS, Record, lacks_field, plain_name, telling_fields
 
 SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # in a file of one column, commas belong to the text
@@ -92,9 +92,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 def _find_header(file: Path, text: TextIO, data: Data) -> tuple[int, list[str], str, bool] | None:
     """Returns its line, its names, its separator and whether a space follows that, or None for a blank file."""
-    wanted = set(main_fields(data))
-    if data.kind == "chat" and not data.column:
-        wanted.update(ANSWER_FIELDS)
+    wanted = telling_fields(data)
     above: dict[int, str] = {}
     for number, line in enumerate(iter(lambda: text.readline(1 << 16), ""), 1):
         if fitting := [separator for separator in SEPARATORS if wanted.intersection(_split(line, separator))]:

@@ -19,6 +19,7 @@ def read_parquet(file: Path, stream: BinaryIO, data: Data) -> Iterator[Record]:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         columns = used_columns(file, table.schema_arrow.names, data)
         batches = table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
-        yield from table_records(file, (fields for batch in batches for fields in batch.to_pylist()), data)
+        rows = (fields for batch in batches for fields in batch.to_pylist())
+        yield from table_records(file, rows, table.schema_arrow.names, data)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise Refused(f"{file} is damaged, or is not Parquet: {error} Copy or download it again.") from error

@@ -18,11 +18,13 @@ def used_columns(source: Path, names: Sequence[str], data: Data) -> list[str]:
     return columns + [name for name in names if plain_name(name) in mark_fields(data) and name not in columns]
 
 
-def table_records(source: Path, rows: Iterable[dict[str, Any]], data: Data) -> Iterator[Record]:
+def table_records(source: Path, rows: Iterable[dict[str, Any]], columns: Sequence[str], data: Data) -> Iterator[Record]:
+    """A column that is not read is null in each record, so that it is shown as unused."""
+    blank = dict.fromkeys(columns)
     for number, fields in enumerate(rows, 1):
         if data.has_messages:
             fields = {name: _as_written(value) for name, value in fields.items()}
-        yield Record(fields, source, number, " row ")
+        yield Record(blank | fields, source, number, " row ")
 
 
 def _as_written(value: Any) -> Any:

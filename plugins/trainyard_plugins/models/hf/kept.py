@@ -112,7 +112,7 @@ class _Meter:
             # What all blocks are given, such as rotary angles and masks, exists once and not for each.
             given = [part for part in tree_leaves((args, kwargs)) if isinstance(part, Tensor)]
             self.seen |= dict(_storage(part) for part in given if not part.requires_grad)
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+            with torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
                 result = forward(*args, **kwargs)
             self.by_kind[kind] = sum(sizes), result
         size, result = self.by_kind[kind]
@@ -127,6 +127,6 @@ def _storage(tensor: Tensor) -> tuple[int, Any]:
     return storage._cdata, storage
 
 
-def _kind(block: nn.Module) -> Hashable:
+def _kind(block: nn.Module) -> Any:
     modules = tuple((type(module), getattr(module, "layer_type", None)) for module in block.modules())
     return modules, tuple(parameter.shape for parameter in block.parameters())

@@ -28,7 +28,8 @@ class Saving(Callback):
 
     def _saved_best(self) -> float:
         try:
-            return Checkpoint(self.root / BEST).progress["eval_loss"]
+            progress = Checkpoint(self.root / BEST).progress
+            return progress["eval_loss"] if self.trainer.has_held_out_of(progress) else math.inf
         except (Damaged, KeyError):
             return math.inf
 

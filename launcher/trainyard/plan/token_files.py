@@ -1,0 +1,60 @@
+"""What a .bin file of tokens says of itself, in a header or in an index beside it."""
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from trainyard.errors import Refused
+
+HEAD_BYTES = 34
+_INDEX_MARK = b"MMIDIDX\0\0"
+_TYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}  # Megatron's, and LitGPT's
+_SHARD_MARKS = {20240520: "uint16", 20240801: "uint32"}  # llm.c's, for GPT-2's tokens and for Llama 3's
+
+
+class Header(NamedTuple):
+    dtype: str
+    size: int  # in bytes
+    tokens: int
+
+
+class Index(NamedTuple):
+    """After HEAD_BYTES it has each sequence's length, each one's offset, and the first sequence of each document."""
+
+    path: Path
+    dtype: str
+    sequences: int
+    documents: int  # one more than there are
+
+
+def read_header(start: bytes) -> Header | None:
+    if len(start) < 24:
+        return None
+    mark, _, tokens = struct.unpack_from("<3i", start)
+    if mark in _SHARD_MARKS:
+        return Header(_SHARD_MARKS[mark], 1024, tokens)
+    name, _, code, tokens = struct.unpack_from("<7sQBQ", start)
+    return Header(_TYPE_CODES[code], 24, tokens) if name == b"LITPKDS" and code in _TYPE_CODES else None
+
+
+def index_path(tokens: Path) -> Path:
+    return tokens.with_name(f"{tokens.name.rpartition('.bin')[0] or tokens.stem}.idx")
+
+
+def read_index(tokens: Path) -> Index | None:
+    if not (path := index_path(tokens)).is_file():
+        return None
+    with path.open("rb") as file:
+        mark, version, code, sequences, documents = struct.unpack("<9sQBQQ", file.read(HEAD_BYTES).ljust(HEAD_BYTES))
+    is_whole = path.stat().st_size >= HEAD_BYTES + 12 * sequences + 8 * documents
+    if (mark, version) != (_INDEX_MARK, 1) or code not in _TYPE_CODES or not is_whole:
+        raise Refused(f"{path} is damaged, or is not Megatron's index of tokens. Copy it again, or move it away.")
+    return Index(path, _TYPE_CODES[code], sequences, documents)
+
+
+def stated_dtype(tokens: Path) -> str | None:
+    if index := read_index(tokens):
+        return index.dtype
+    with tokens.open("rb") as file:
+        header = read_header(file.read(HEAD_BYTES))
+    return header.dtype if header else None

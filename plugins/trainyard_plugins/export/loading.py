@@ -1,0 +1,34 @@
+"""How an export is loaded, and what a server will refuse of it."""
+
+from pathlib import Path
+
+from trainyard.plan import Plan
+
+VLLM_RANK = 16  # the largest that it takes unless it is told
+
+
+def load_line(plan: Plan, out: Path, adapter: bool) -> str:
+    kind = "SequenceClassification" if plan.config.task.is_reward else "CausalLM"
+    if not adapter:
+        return f"transformers.AutoModelFor{kind}.from_pretrained({str(out)!r})"
+    arguments = [repr(str(out))]
+    if plan.config.task.is_reward:  # an adapter has no config.json to say these
+        arguments.append("num_labels=1")
+        if plan.data and plan.data.pad_token is not None:
+            arguments.append(f"pad_token_id={plan.data.pad_token}")
+    return f"peft.AutoPeftModelFor{kind}.from_pretrained({', '.join(arguments)})"
+
+
+def server_remarks(plan: Plan, adapter: bool) -> list[str]:
+    config, remarks = plan.config, []
+    if adapter and config.lora.modules:
+        remarks.append("vLLM refuses an adapter that holds whole modules. To serve it, export without --adapter.")
+    if adapter and config.lora.rank > VLLM_RANK:
+        remarks.append(f"vLLM refuses a rank above {VLLM_RANK} unless --max-lora-rank is at least {config.lora.rank}.")
+    if adapter and config.model.quantize != "none":
+        remarks.append(
+            "These adapters learned on 4-bit weights. On the unrounded ones they give a slightly other model."
+        )
+    if not config.model.is_custom and not config.data.tokenizer and not config.model.path:
+        remarks.append("llama.cpp's converter knows tokenizers by a list, and refuses the bytes tokenizer.")
+    return remarks
