@@ -227,7 +227,7 @@ def print_report(report: Report, command: Sequence[str], stream: TextIO | None =
     lines = [line for finding in report.findings for line in finding_lines(finding, uses_colour(stream))]
     if report.plan:
         rows = plan_rows(report.plan)
-        for more in (length_rows, attention_rows, estimate_rows, chosen_rows):
+        for more in (length_rows, field_rows, attention_rows, estimate_rows, chosen_rows):
             rows += more(report.draft)
         lines += [f"{name:10} {text}" for name, text in rows]
     else:

@@ -1,0 +1,107 @@
+"""The keys under which `trainyard eval` finds a run's model and data, and the check that they are still the run's."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainyard.config.overrides import format_value, override_name, parse_text_override
+from trainyard.config.schema import KEYS
+from trainyard.errors import Refused
+from trainyard.plan import Plan
+from trainyard.plan.migration import FIXED_DEFAULTS
+from trainyard.plan.trainable import has_frozen_weights
+from trainyard.runs.basis import Basis, Named, Part, other_model
+from trainyard.runs.folder import RunFolder
+from trainyard.runs.starts import kept_starts
+from trainyard.storage import read_json
+
+_PATH_KEYS = ("data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path")
+_OF_THE_TRAINING_DATA = (
+    "dataset", "subset", "revision", "split", "eval_split", "eval_path", "eval_fraction", "weights", "max_records",
+    "keep_tail",
+)  # fmt: skip
+_COPIED_KEYS: dict[Part, str] = {"tokenizer": "data.tokenizer", "template": "data.chat_template"}
+
+
+def from_here(override: str) -> str:
+    """Makes a path that was typed now hold in the run's working directory."""
+    name = override_name(override)
+    if name not in _PATH_KEYS or not (value := parse_text_override(override).value()):
+        return override
+    paths = [str(path) for path in (value if isinstance(value, list) else [value])]
+    found = [str(Path(path).absolute()) if glob.glob(path) or Path(path).exists() else path for path in paths]  # noqa: PTH207
+    return override if found == paths else f"{name}={format_value(found if isinstance(value, list) else found[0])}"
+
+
+def other_files(typed: Sequence[str]) -> Any:
+    """Returns the files to evaluate on, if they stand in for all of the run's data."""
+    named = {override_name(text): text for text in typed if not text.startswith("~")}
+    if "data.eval_path" not in named or "data.path" in named:
+        return None
+    return parse_text_override(named["data.eval_path"]).value()
+
+
+def keys_of_run(plan: Plan, typed: Sequence[str]) -> dict[str, Any]:
+    changes: dict[str, Any] = {"train.epochs": None, "train.steps": plan.steps}
+    # An older run's config.yaml lacks these.
+    changes |= {name: plan.config[name] for name in FIXED_DEFAULTS if plan.config.has_effect(name)}
+    if plan.data and plan.data.revision:
+        changes["data.revision"] = plan.data.revision
+    return changes | _of_the_basis(plan) | _of_this_machine(plan) | _of_other_data(plan, typed)
+
+
+def _of_the_basis(plan: Plan) -> dict[str, Any]:
+    """Returns the keys that lead to the run's own copies, of what has changed or may have been pruned."""
+    config, basis, named = plan.config, Basis(plan.config.run.dir or ""), Named.of(plan.config)
+    changes = {key: basis.trusted(part, named) for part, key in _COPIED_KEYS.items() if basis.change(part, named)}
+    if starts := kept_starts(basis.run.path):
+        changes["train.init_from"] = str(starts[0])
+    elif not (has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom):
+        changes["train.init_from"] = None
+    return changes
+
+
+def _of_this_machine(plan: Plan) -> dict[str, Any]:
+    """A run from a cluster is evaluated on this machine's devices, with each holding whole layers."""
+    with_variables = read_json(RunFolder(plan.config.run.dir or "").plan)["references"]
+    changes: dict[str, Any] = {f"~{name}": None for name in with_variables if name not in plan.references}
+    if plan.config.cluster.kind != "local":
+        layout = [name for name in KEYS if name.startswith(("cluster.", "parallel.")) and plan.config.has_effect(name)]
+        changes |= {f"~{name}": None for name in layout}
+        changes |= {
+            "sharding.group_size": None,
+            "batch.accumulation": None,
+            "batch.global_size": plan.batch.global_size,
+        }
+    return changes
+
+
+def _of_other_data(plan: Plan, typed: Sequence[str]) -> dict[str, Any]:
+    if {"data.eval_path", "data.eval_split"}.isdisjoint(map(override_name, typed)):
+        return {}
+    changes: dict[str, Any] = {"~data.eval_fraction": None, "~data.eval_path": None, "~data.eval_split": None}
+    if "data.seq_len" in plan.chosen and plan.config.data.has_messages:
+        changes["data.seq_len"] = None  # its records may be longer
+    if files := other_files(typed):
+        changes |= {f"~data.{name}": None for name in _OF_THE_TRAINING_DATA} | {"data.path": files}
+    return changes
+
+
+def refuse_changes(trained: Plan, now: Plan, typed: Sequence[str]) -> None:
+    if change := Basis(trained.config.run.dir or "").model_change(Named.of(now.config)):
+        raise Refused(other_model(change))
+    data, was, found = trained.config.data, trained.data, now.data
+    names_data = any(override_name(text).startswith("data") for text in typed)
+    if names_data or not (was and found and data.holds_out):
+        return
+    if was.held_out_digest:
+        is_same = found.held_out_digest == was.held_out_digest
+    else:
+        is_same = found.digest == was.digest or not data.eval_fraction
+    if not is_same:
+        key = "data.eval_path" if data.eval_paths else "data.dataset" if data.dataset else "data.path"
+        raise Refused(
+            f"The held-out data is not the run's, and may have been trained on: {format_value(trained.config[key])} "
+            f"in {key} has changed. Put it back or, to evaluate on other data, name that in data.eval_path."
+        )
