@@ -73,3 +73,8 @@ def write_lines(path, records):
 def chat(*turns):
     roles = ("user", "assistant") * len(turns)
     return {"messages": [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]}
+
+
+def each_in_a_file(folder, records):
+    """A file has one form, and these have several."""
+    return [write_lines(folder / f"form-{number}.jsonl", [record]) for number, record in enumerate(records)]

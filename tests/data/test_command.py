@@ -33,8 +33,8 @@ def test_the_counts_come_as_json(asked, capsys):
     assert main([*asked, "--json", "--held-out", "data.eval_fraction=0.5"]) == 0
 
     shown = json.loads(capsys.readouterr().out)
-    assert shown["train"] == {"rows": 1, "tokens": 31, "counted_tokens": 9, "packing_efficiency": 31 / 40}
-    assert shown["preview"][0]["documents"][0][1] == {"text": "x" * 22, "tokens": 22, "counted": True}
+    assert shown["train"] == {"rows": 1, "tokens": 40, "counted_tokens": 22, "packing_efficiency": 1}
+    assert shown["preview"][0]["documents"][0][1] == {"text": "Voilà\x1b.<|endoftext|>", "tokens": 9, "counted": True}
 
 
 def test_a_terminal_gets_a_progress_bar_and_colour(asked):

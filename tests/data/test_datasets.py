@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import datasets
@@ -156,6 +158,11 @@ def test_a_data_set_is_fetched_once_at_its_revision(tmp_path, hub):
     assert "It is v0." in first
     assert f"revision   {COMMITS['v0']}" in first
     assert sent == ["train.jsonl"]
+    moved = {"main": "2" * 40}
+    before = succeeded(run(*words)).stdout
+    write_lines(tmp_path / "main/train.jsonl", [chat("Which?", "It is new.")])
+    with mock.patch.dict(COMMITS, moved):
+        assert "It is main." in before and "It is new." in succeeded(run(*words)).stdout
     missing = run(*words, "data.revision=v9")
     assert (missing.returncode, "Traceback" in missing.stderr) == (2, False)
 
@@ -174,3 +181,21 @@ def test_a_model_trains_and_exports_at_its_revision(tmp_path, hub):
     assert json.loads((tmp_path / "out/config.json").read_text())["num_hidden_layers"] == 1
     succeeded(run("check", *words, f"model.revision='{COMMITS['v0']}'"))
     assert "has no revision v9" in run("check", *words, "model.revision=v9").stdout
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_commit_when_the_branch_moves(tmp_path, hub):
+    run, _ = hub
+    save_model(tmp_path / "main")
+    words = ["model=hf", "model.path=yard/set", "lora.rank=1", "batch.global_size=2", "run.dir=run"]
+    succeeded(run("train", *words, "train.steps=1"))
+    shutil.move(tmp_path / "main", tmp_path / "v0")
+    save_model(tmp_path / "main", num_hidden_layers=1)
+
+    with mock.patch.dict(COMMITS, {"main": "2" * 40, "v0": COMMITS["main"]}):
+        (tmp_path / "hf/hub/models--yard--set/refs/main").write_text(COMMITS["main"])  # as another download leaves it
+        resumed = json.loads(succeeded(run("check", *words, "train.steps=2", "--json")).stdout)
+        succeeded(run("export", "run", "out"))
+
+    assert resumed["plan"]["config"]["model"]["revision"] == COMMITS["main"]
+    assert json.loads((tmp_path / "out/config.json").read_text())["num_hidden_layers"] == 2

@@ -70,7 +70,9 @@ def test_files_that_changed_since_are_not_blamed_on_the_earlier_version_alone(ea
     kind, path, folder = earlier_run(RIGHT)
     write_lines(path, [chat("q", "another answer")])
 
-    assert "its tokens were others. If the data is the same" in refusal(kind, path, folder, seq_len=64)
+    assert f"its tokens were others than those of {path}. If the data is the same" in refusal(
+        kind, path, folder, seq_len=64
+    )
 
 
 def test_the_export_knows_the_stop_tokens_and_added_tokens_without_the_cache(tmp_path, make_tokenizer):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.data.preparing import refusal, report_for, shown, write_lines
+from tests.data.preparing import each_in_a_file, refusal, report_for, shown, write_lines
 
 
 def said(role, text):
@@ -43,7 +43,7 @@ def test_each_shape_gives_the_same_pair(tmp_path, shape):
 def test_text_is_joined_as_it_is_and_ends_once(tmp_path):
     implicit = {"chosen": "Q: Why? A: Yes<|endoftext|>", "rejected": "Q: Why? A: No"}
 
-    texts, findings = pairs(tmp_path, [TEXT, implicit])
+    texts, findings = shown("preference", each_in_a_file(tmp_path, [TEXT, implicit]), "task=dpo")
 
     assert texts == ["Why? [Yes$]", "Why? [No$]", "Q: Why? A: [Yes$]", "Q: Why? A: [No$]"]
     assert "2 pair(s) are plain text" in findings
@@ -75,7 +75,9 @@ def test_what_is_odd_is_reported(tmp_path):
         {"prompt": "Why? " * 50, "chosen": "Yes", "rejected": "No"},
     ]
 
-    texts, findings = pairs(tmp_path, records, "data.overlong=cut", "data.allow_missing=marks")
+    texts, findings = shown(
+        "preference", each_in_a_file(tmp_path, records), "task=dpo", "data.overlong=cut", "data.allow_missing=marks"
+    )
 
     assert len(texts) == 8
     assert texts[-2:] == [f"Why? [{('Yes' * 200)[:387]}]", "Why? [No$]"]
@@ -87,9 +89,10 @@ def test_what_is_odd_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ({"prompt": "Why?", "chosen": "Yes"}, "has no rejected answer"),
-        ({"messages": [WHY, YES]}, "or use data=chat"),
-        ({"chosen": [YES], "rejected": [NO]}, "have no prompt"),
+        ({"prompt": "Why?", "chosen": "Yes"}, "has no rejected, and the file began with"),
+        ({"messages": [WHY, YES]}, "has no chosen"),
+        (TEXT | {"rejected": None}, "has no rejected answer"),
+        (TEXT | {"prompt": None}, "have a prompt that is missing"),
         (TEXT | {"rejected": True}, "must be text or messages"),
         (TEXT | {"images": ["a.png"]}, "holds 'images'"),
         ([1], "is not a pair"),

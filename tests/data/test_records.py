@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.data.preparing import chat, corpus_of, learned, refusal, report_for, shown, write_lines
+from tests.data.preparing import chat, corpus_of, each_in_a_file, learned, refusal, report_for, shown, write_lines
 
 WITH_CALLS = (
     "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
@@ -60,7 +60,7 @@ def test_a_mark_on_the_record_leaves_all_of_it_out(tmp_path):
         ({"messages": [{**QUESTION, "train": True}, ANSWER]}, "marks", "the first is train at"),
         ({"messages": [QUESTION, {**ANSWER, "train_detail": [{"end_offset": 1}]}]}, "marks", "is train_detail at"),
         ({"messages": [QUESTION, {**ANSWER, "content": [{"text": "a", "loss": False}]}]}, "marks", "is loss at"),
-        ({"question": "q", "answer": "a", "reasoning": "hm"}, "fields", "the first is reasoning at"),
+        ({"messages": [QUESTION, ANSWER], "reasoning": "hm"}, "fields", "the first is reasoning at"),
         ({"system": "b", "messages": [{"role": "system", "content": "c"}, QUESTION, ANSWER]}, "fields", "is system at"),
         ({"messages": [QUESTION, {"role": "asistant", "content": "b"}, ANSWER]}, "roles", "unknown role"),
     ],
@@ -107,7 +107,7 @@ def test_the_better_answers_of_pairs_can_be_chosen_and_keep_their_prompts(tmp_pa
         {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "a"}, "rejected": "b"},
     ]
 
-    assert shown("chat", write_lines(tmp_path / "a.jsonl", records), "data.column=chosen") == (
+    assert shown("chat", each_in_a_file(tmp_path, records), "data.column=chosen") == (
         [ONLY_THE_ANSWER] * 4,
         "",
     )

@@ -103,7 +103,7 @@ def test_a_fraction_is_held_out_of_training(tmp_path):
     train, held_out = (set(spelt(learned(part)).split("$")[:-1]) for part in (corpus, corpus.held_out))
     assert (len(train), len(held_out), len(train | held_out)) == (40, 10, 50)
     assert corpus_of("text", path).held_out is None
-    assert "less than one" in refusal("text", path, "data.eval_fraction=0.001")
+    assert "leaves nothing to evaluate" in refusal("text", path, "data.eval_fraction=0.001")
     assert "All of it is held out" in refusal("text", path, "data.eval_fraction=0.999")
 
 

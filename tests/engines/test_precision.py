@@ -100,7 +100,7 @@ def test_main_grad_is_closer_to_fp32_at_accumulation_64(stage):
         "batch.accumulation=64",
     ]
 
-    assert error_of_one_step(*asked, "precision.main_grad=true") < 0.7 * error_of_one_step(*asked)
+    assert error_of_one_step(*asked) < 0.7 * error_of_one_step(*asked, "precision.main_grad=false")
 
 
 @pytest.mark.parametrize("stage", [0, 2])

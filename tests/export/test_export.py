@@ -127,7 +127,7 @@ def test_a_model_whose_config_has_changed_since_is_refused(tmp_path, capsys):
 
     assert export(tmp_path / "run", tmp_path / "out") == 2
 
-    assert "k_proj.bias is absent" in capsys.readouterr().err
+    assert "start/config.json is not the file that the run had" in capsys.readouterr().err
 
 
 def test_the_users_files_are_never_overwritten(run, tmp_path, capsys):

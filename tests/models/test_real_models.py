@@ -88,7 +88,7 @@ def test_a_whole_job(tmp_path, path, kind, seq_len, stage, no_dropout):
     data = write_records(tmp_path / "data.jsonl", kind)
 
     succeeded(trainyard("train", *overrides, f"data.path={data}", f"run.dir={run}"))
-    assert main(["export", str(run), str(out), "--best"]) == 0
+    assert main(["export", str(run), str(out), "--best", "--dtype=fp32"]) == 0
 
     corpus, last = Corpus(Plan.load(run / "plan.json")), metrics(run)[-1]
     held_out = [corpus.held_out.batch(range(len(corpus.held_out)))]

@@ -146,7 +146,7 @@ def test_an_adapter_goes_on_training_with_the_keys_that_the_fix_gives(tmp_path, 
 @pytest.mark.slow
 def test_lora_learns_added_tokens_in_a_tied_embedding(tmp_path, cli):
     words = [*hf(tmp_path, tie_word_embeddings=True, vocab_size=257), "lora.rank=2", "data.added_tokens=[train,coal]"]
-    words += ["lora.targets=['.*[.]0[.]mlp[.].*']", *found(check("", *words), "lora-added-tokens").fix]
+    words += ["lora.targets=['.*[.]0[.]mlp[.].*']"]
 
     hf_runs.train(tmp_path / "run", 1, *words)
 
@@ -227,7 +227,7 @@ def test_a_model_that_was_published_quantised_is_dequantised(tmp_path, cli, writ
     for name, values in expected.items():
         torch.testing.assert_close(weights.read(name, Box.whole(values.shape)).float(), values)
     records, steps = hf_runs.train(tmp_path / "run", 1, *words, "optimizer.lr=1e-12")
-    assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    assert cli("export", tmp_path / "run", tmp_path / "out", "--dtype=fp32")[0] == 0
     assert hf_runs.mean_loss(hf_runs.load(tmp_path / "out"), steps[0]).item() == pytest.approx(records[0]["loss"], 1e-5)
 
 

@@ -231,3 +231,25 @@ def test_what_does_not_fit_is_refused_with_a_fix_that_keeps_the_job(files, line,
 
     assert finding.fix == fix
     assert check("", *words, *fix).ok == bool(fix)
+
+
+def _stop_at_the_second_round(plan, run):
+    trainer, asked = Trainer(plan), iter([False, True])
+    stopped = trainer.prepare_reference(run, wants_to_stop=lambda: next(asked)), len(trainer.samples.reference)
+    trainer.close()
+    trainer, said = Trainer(plan), []
+    return stopped, trainer.prepare_reference(run, said.append), len(trainer.samples.reference), said
+
+
+def test_the_reference_pass_stops_on_request_and_goes_on_from_there(files, tmp_path):
+    plan = plan_for(*SMALL, *files[0], "task=dpo", "batch.micro_size=1", "train.steps=9")
+
+    ((stopped, is_complete, rows, said),) = on_ranks(1, _stop_at_the_second_round, plan, tmp_path)
+
+    assert (stopped, is_complete) == ((False, 2), True) and f"for {rows - 2} sequences" in said[0]
+
+
+def test_a_model_without_a_score_layer_is_not_evaluated_as_a_reward_model(files, tmp_path, cli):
+    code, _, said = cli("eval", save_model(tmp_path), "task=reward", *files[0])
+
+    assert code == 2 and "has no score layer" in said

@@ -24,13 +24,13 @@ def test_each_command_has_help(name, capsys):
     assert f"trainyard {name}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flags", "eps"), [([], "${optimizer.lr}"), (["--resolve"], 3e-3)])
+@pytest.mark.parametrize(("flags", "eps"), [([], "${optimizer.lr}"), (["--resolve"], 1.6e-3)])
 def test_cfg_job_prints_the_config_and_starts_nothing(flags, eps, tmp_path):
-    asked = ["train", "--cfg", "job", *flags, "experiment=quick", "optimizer.eps=${optimizer.lr}"]
+    asked = ["train", "--cfg", "job", *flags, "experiment=quick", "model.hidden=1024", "optimizer.eps=${optimizer.lr}"]
 
     config = yaml.safe_load(succeeded(trainyard(*asked, cwd=tmp_path)).stdout)
 
-    assert (config["sharding"]["stage"], config["optimizer"]["eps"]) == (2, eps)
+    assert (config["train"]["steps"], config["optimizer"]["eps"]) == (10, eps)
     assert list(tmp_path.iterdir()) == []
 
 

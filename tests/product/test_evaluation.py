@@ -51,7 +51,7 @@ def test_evaluation_sees_each_held_out_token_once_without_dropout_and_leaves_tra
 def test_a_run_by_epochs_keeps_its_best_checkpoint_and_traces_a_step(tmp_path):
     (tmp_path / "train.txt").write_text("abcdefgh" * 96 + "a")
     (tmp_path / "held.txt").write_text("hgfedcba" * 8)  # first helped by the letters, then hurt by their order
-    data = ["data=text", "data.path=train.txt", "data.eval_path=held.txt", "optimizer.lr=1e-2"]
+    data = ["data=text", "data.path=train.txt", "data.eval_path=held.txt", "data.keep_tail=false", "optimizer.lr=1e-2"]
     course = ["train.epochs=10", "train.eval_every=4", "train.profile_step=2", "checkpoint.keep=1"]
 
     result = succeeded(trainyard("train", *SMALL, *data, *course, "run.dir=run", cwd=tmp_path))

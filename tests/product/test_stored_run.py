@@ -1,5 +1,6 @@
 """Run folders of every released format must open and resume. Add to stored/, and never regenerate it."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -35,6 +36,13 @@ WITH_FIXED_DEFAULTS = {
     "text": ["data=text", "data.path=text.txt"],
 }
 
+KEYS_IN_FORMAT_3 = (
+    "Data(kind='chat', path='chats.jsonl', weights=(), column=None, encoding=None, token_dtype=None, seq_len=512, "
+    "packing=True, tokenizer=None, chat_template=None, split_turns=False, added_tokens=(), quoted=None, as_chat=False, "
+    "dataset=None, subset=None, revision=None, split='train', eval_split=None, max_records=None, eval_path=None, "
+    "eval_fraction=0.0, cache_dir=None, _target_=None, args={})"
+)
+
 
 @pytest.fixture
 def fixed_defaults(tmp_path, monkeypatch):
@@ -61,3 +69,24 @@ def test_such_a_run_keeps_its_tokens_and_values_through_any_number_of_resumes(fi
 
         assert plan.learning.items() >= stored["learning"].items()
         assert plan.deepspeed == stored["deepspeed"]
+
+
+def test_such_a_run_goes_on_with_its_own_tokens_where_they_would_be_prepared_otherwise_now(tmp_path, monkeypatch):
+    """Format 3 learned NaN as a word."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(STORED / "fixed-defaults/chat", "chat")
+    words = [*SMALL, *WITH_FIXED_DEFAULTS["chat"], "run.dir=chat", "data.cache_dir=cache"]
+    shutil.copy(STORED / "fixed-defaults/chats.jsonl", tmp_path)
+    own = Path(plan_for(*words).data.folder)
+    Path("chats.jsonl").write_text('{"instruction": "Why?", "input": NaN, "output": "Yes"}')
+    path = Path("chats.jsonl").absolute()
+    stamp = (str(path), *(getattr(path.stat(), name) for name in ("st_size", "st_mtime_ns", "st_ctime_ns")))
+    name = hashlib.sha256(f"(3, ({KEYS_IN_FORMAT_3}, [[{stamp}], [], []], 'bytes'))".encode()).hexdigest()[:24]
+    stored = json.loads(Path("chat/plan.json").read_text())
+    stored["data"]["folder"] = str(own := own.rename(own.with_name(name)))
+    Path("chat/plan.json").write_text(json.dumps(stored))
+
+    assert plan_for(*words).data.folder == str(own)
+    shutil.rmtree(own)
+    with pytest.raises(AssertionError, match="its files are unchanged, but the earlier version"):
+        plan_for(*words)

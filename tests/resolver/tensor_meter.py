@@ -58,6 +58,10 @@ def _gradients(trainer):
     return [*held, *accumulated, *getattr(engine.state, "host_gradients", {}).values()]
 
 
+def _sums_on_device(plan):
+    return plan.config.precision.gradients != plan.config.precision.dtype
+
+
 def measure(plan) -> dict[str, int]:
     """Of the second step, when every lasting buffer exists."""
     earlier = [tensor.untyped_storage() for tensor in living_tensors()]  # left by other tests
@@ -80,6 +84,16 @@ def measure(plan) -> dict[str, int]:
         watch(engine.deepspeed.optimizer, "reduce_gradients", lambda: _gradients(trainer))
     elif plan.config.sharding.stage == 1 and plan.batch.accumulation > 1:
         watch(engine.deepspeed, "set_gradient_accumulation_boundary", lambda: _gradients(trainer))
+    elif plan.config.sharding.offload_optimizer and plan.config.sharding.stage == 2 and _sums_on_device(plan):
+        zero = engine.deepspeed.optimizer  # it frees that sum once the host has it
+
+        def with_sums():
+            return [
+                *_gradients(trainer),
+                *(group.flat_partition for group in zero.averaged_gradients.values() if group),
+            ]
+
+        watch(zero, "_offload_compact_grad_partitions", with_sums)
     else:
         watch(trainer.optimizer, "run", lambda: [*_gradients(trainer), *engine.state.gradients()])
     with PeakMeter(tensor for tensor in living_tensors() if id(tensor.untyped_storage()) not in foreign) as meter:

@@ -15,7 +15,7 @@ from trainyard.launch.start import check_and_prepare
 from trainyard.resolver import facts
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.facts.earlier import RunFacts
-from trainyard_plugins.data import reading
+from trainyard_plugins.data.tokenizers import ByteTokenizer
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -212,14 +212,14 @@ def test_the_batch_grows_with_the_data(tmp_path):
 def test_a_held_out_record_fits_too_and_nothing_is_tokenised_twice(tmp_path, monkeypatch):
     train = write_lines(tmp_path / "train.jsonl", [chat("q", "a")] * 9)
     held_out = write_lines(tmp_path / "test.jsonl", [chat("q", "a" * 300)])
-    read, read_records = [], reading.read_records
-    monkeypatch.setattr(reading, "read_records", lambda file, *more: read.append(file) or read_records(file, *more))
+    encoded, encode = [], ByteTokenizer.encode
+    monkeypatch.setattr(ByteTokenizer, "encode", lambda self, texts: encoded.extend(texts) or encode(self, texts))
     asked = ["data=chat", f"data.path={train}", f"data.eval_path={held_out}"]
 
     plan = check_and_prepare(Checker(), asked).plan
     when_set = check_and_prepare(Checker(), [*asked, "data.seq_len=320"]).plan
 
-    assert (plan.config.data.seq_len, read) == (320, [train, held_out])
+    assert (plan.config.data.seq_len, len(encoded)) == (320, 10)
     assert when_set.learning == plan.learning
 
 

@@ -64,7 +64,13 @@ FAILURES = [
     ("parallel.pp=2 sharding.stage=2", "pipeline-zero-stage", "pipeline", zero(2), "incompatible with pipeline"),
     ("parallel.pp=2 sharding.stage=3", "pipeline-zero-stage", "pipeline", zero(3), "incompatible with pipeline"),
     ("model=tiny_moe parallel.ep=2 sharding.stage=3", "experts-zero-stage", "experts", zero(3), "MoE"),
-    ("batch.global_size=6 batch.micro_size=2", "batch-divides", "dense", {"train_batch_size": 6}, "6 != 2 * 1 * 2"),
+    (
+        "parallel.dp=2 batch.global_size=6 batch.micro_size=2",
+        "batch-divides",
+        "dense",
+        {"train_batch_size": 6},
+        "6 != 2 * 1 * 2",
+    ),
     ("deepspeed.amp.enabled=true", "deepspeed-unknown-key", "dense", {"amp": {"enabled": True}}, "has been removed"),
     (
         "deepspeed.zero_optimization.reduce_bucket_size=0",

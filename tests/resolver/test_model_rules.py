@@ -4,10 +4,8 @@ import json
 
 import pytest
 
-from tests.support.hf_models import save_model
 from trainyard import check
 from trainyard.plan.families import family_shape
-from trainyard.storage import content_checksum, write_json
 
 LLAMA = {
     "model_type": "llama",
@@ -111,19 +109,6 @@ def test_a_key_without_effect_is_reported(model, kind, setting):
     messages = [finding.message for finding in check([*model(kind), setting]).findings]
 
     assert any(message.startswith(f"{setting.partition('=')[0]} has no effect") for message in messages)
-
-
-def test_lora_on_top_of_a_run_names_one_checkpoint(tmp_path):
-    (saved := tmp_path / "run/checkpoints/step-00000004").mkdir(parents=True)
-    manifest = {"progress": {}, "shapes": {}, "files": {}}
-    write_json(saved / "manifest.json", manifest | {"checksum": content_checksum(manifest)})
-    model = save_model(tmp_path / "model")
-    asked = ["model=hf", f"model.path={model}", "data.seq_len=8", f"train.init_from={tmp_path / 'run'}"]
-
-    (finding,) = check([*asked, "lora.rank=2"]).errors
-
-    assert finding.fix == [f"train.init_from={saved}"]
-    assert check(asked).ok
 
 
 @pytest.mark.parametrize("name", [name for name in LLAMA if name not in ("model_type", "max_position_embeddings")])

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 from html.parser import HTMLParser
 
 import pytest
@@ -228,3 +229,14 @@ def test_nine_rates_on_the_default_model_in_half_the_steps(tmp_path, start):
     assert whole["counts"] == {"finished": 9}
     assert pruned["points"][0]["name"] in [point["name"] for point in whole["points"][:2]]
     assert 2 * sum(point["step"] for point in pruned["points"]) <= sum(point["step"] for point in whole["points"])
+
+
+def test_a_point_that_patience_has_ended_is_not_started_again(tmp_path):
+    climb(tmp_path, {"good": level(1), "bad": level(2)})
+    folder = SweepFolder(tmp_path)
+    shutil.rmtree((good := folder.point("good")).checkpoints)
+    write_steps(good, level(1), "loss", STEPS - 1)
+    journal.append(good.metrics, {"step": STEPS - 1, "loss": 1, "stopped_early": True})
+    good.write_status("finished")
+
+    assert Halving.begin(folder, HALVING).advance() == []

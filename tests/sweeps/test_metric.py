@@ -25,6 +25,7 @@ POINTS = [*SMALL, "train.seed=0,1"]
         ([], "loss", "min"),
         (["data.eval_fraction=0.1"], "eval_loss", "min"),
         (["data.eval_fraction=0,0.1"], "loss", "min"),
+        (["data.eval_fraction=0.1,0.2"], "loss", "min"),
         (["sweep.metric=tokens_per_second"], "tokens_per_second", "max"),
         (["sweep.metric=mine", "train.callbacks=[my.Callback]"], "mine", "min"),
     ],
@@ -87,3 +88,8 @@ def test_new_points_of_a_sweep_that_had_fixed_defaults_keep_those(tmp_path):
     assert learned(f"run.dir={stored}") == learned(f"run.dir={stored}/points/new") == (None, 3e-4, False, False)
     assert learned() == (1, 3e-3, True, True)
     assert "chooses" not in json.loads((stored / "sweep.json").read_text())
+
+
+def test_losses_on_different_held_out_data_do_not_rank_the_points():
+    with pytest.raises(Refused, match=r"differ in data\.eval_fraction"):
+        sweep([*SMALL, "data.eval_fraction=0.1,0.2", "sweep.metric=eval_loss"], dry_run=True)

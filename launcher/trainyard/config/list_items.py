@@ -4,13 +4,12 @@ from typing import Any
 
 from trainyard.config.schema import KEYS
 from trainyard.config.settings import COMMAND_LINE, Settings
-from trainyard.errors import Refused
 
 _REMOVED = object()
 
 
 def change_in_list(settings: Settings, name: str, value: Any, spelling: Any, is_delete: bool) -> bool:
-    """Returns False if the name leads into no list."""
+    """Returns False if the name leads to no item of a list."""
     parts = name.split(".")
     for end in (end for end in range(1, len(parts)) if parts[end].isdecimal()):
         key = ".".join(parts[:end])
@@ -25,9 +24,7 @@ def change_in_list(settings: Settings, name: str, value: Any, spelling: Any, is_
                     for old, new in ((held, value), (typed, spelling))
                 )
             except (LookupError, ValueError):
-                raise Refused(
-                    f"{name} is not in {key}, a list of {len(held)} that counts from 0. Set it whole."
-                ) from None
+                return False
             settings.set(key, items, COMMAND_LINE, spelt)
             return True
     return False

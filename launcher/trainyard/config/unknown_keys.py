@@ -1,5 +1,6 @@
 """Finds what an unknown key was meant to be."""
 
+import re
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -41,6 +42,11 @@ def unknown_key(name: str, settings: Settings) -> Problem:
             [{name: settings.as_typed(name)}, remove],
             keys=(name,),
         )
+    if (item := re.match(r"(.+?)\.\d+(\.|$)", name)) and item[1] in KEYS:
+        message = (
+            f"{item[1]} has no such item, counting from 0. A longer list is set as a whole, as in '{item[1]}=[a,b]'."
+        )
+        return Problem(message, [remove], keys=(name,))
     if name.startswith("optimizer.groups."):
         example = "'optimizer.groups=[{pattern:embed,lr:1e-4}]'"
         return Problem(f"optimizer.groups is a list, and is set as a whole: {example}.", [remove], keys=(name,))

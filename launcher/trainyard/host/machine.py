@@ -40,6 +40,15 @@ class Machine:
     torch: TorchBuild = TorchBuild()
     wandb: str | None = None
     open_files: int = resource.RLIM_INFINITY  # the most that a process may have
+    cpu_has_bf16: bool = False
+
+
+def _cpu_has_bf16() -> bool:
+    try:
+        with Path("/proc/cpuinfo").open("rb") as file:
+            return b"avx512_bf16" in file.read(1 << 13)
+    except OSError:
+        return False
 
 
 def gather_machine() -> Machine:
@@ -47,6 +56,7 @@ def gather_machine() -> Machine:
     return Machine(
         gpus=_usable_gpus(torch),
         torch=torch,
+        cpu_has_bf16=_cpu_has_bf16(),
         memory_bytes=host_memory_bytes(),
         deepspeed=installed("deepspeed"),
         transformers=installed("transformers"),

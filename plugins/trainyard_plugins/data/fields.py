@@ -70,7 +70,9 @@ class _File:
         is_whole = _is_complete(own, filled)
         if is_whole and not self.form:
             self.form = own.form
-        schema = own if is_whole and not (_is_complete(kept, filled) and kept.needed == own.needed) else kept
+        has_them = all(name in present for names in kept.form.values() for name in names)
+        fits = has_them and kept.needed == own.needed and _is_complete(kept, filled)
+        schema = own if is_whole and not fits else kept
         wanted = [*schema.needed, *(role for role in self.named.keys() & {"prompt"} if self.named[role])]
         if not all(role in schema.roles and {*schema.roles[role]} <= {*present} for role in wanted):
             raise BadRecord(self._lacks(present))
@@ -78,8 +80,13 @@ class _File:
         return schema, schema is kept
 
     def _lacks(self, present: tuple[str, ...]) -> str:
-        began = f" The file began with {_spelt(self.form)}." if self.form else ""
-        return lacks_field(present, self.data) + began
+        absent = [name for names in self.form.values() for name in names if name not in present]
+        if not absent:
+            return lacks_field(present, self.data)
+        return (
+            f"this record has no {absent[0]}, and the file began with {_spelt(self.form)}. Add it or, if the record is "
+            "of another form, move it to a file of its own."
+        )
 
     def _show(self, schema: Schema) -> None:
         """Files of one form are shown together, with the fields that any of their records has."""
@@ -176,4 +183,4 @@ def _lines(value: Any) -> str:
 
 
 def _spelt(form: Roles) -> str:
-    return " and ".join(name for names in form.values() for name in names)
+    return " + ".join(name for names in form.values() for name in names)

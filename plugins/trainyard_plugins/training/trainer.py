@@ -184,6 +184,13 @@ class Trainer:
         """Says whether the step that has just ended is one of these."""
         return is_due(self.steps_done, every, per_epoch, self.plan.batch.global_size, len(self.samples))
 
+    def on_any_rank(self, holds: bool) -> bool:
+        """Asks between two steps. The wait for the others does not count towards `seconds_alone`."""
+        asked = time.perf_counter()
+        answer = bool(self.mesh.host_world.sum_(torch.tensor(int(holds))))
+        self._step_ended += time.perf_counter() - asked
+        return answer
+
     def next_batches(self) -> tuple[list[Batch], int]:
         """Returns this rank's micro-batches, and the count of the whole global batch."""
         batches = self.loader.batches(self.steps_done)

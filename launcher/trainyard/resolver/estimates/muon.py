@@ -34,7 +34,7 @@ def scratch_bytes(work: Workload) -> int:
     counts = _matrix_counts(work)
     if not counts:
         return 0
-    working = BF16 if work.on_gpu else FP32
+    working = BF16 if work.on_gpu or work.cpu_has_bf16 else FP32
     largest = held = 0
     for (rows, columns), count in counts.items():
         size, own = rows * columns, math.ceil(count / _ranks(work))

@@ -73,6 +73,7 @@ class Workload:
     adapters: int  # LoRA parameters. With any, nothing else is trained
     quantized: int  # frozen parameters that are kept in 4 bits
     trained_share: float  # of the parameters, under model.freeze and model.train_only
+    cpu_has_bf16: bool = False
     moments: int  # fp32 values that the optimizer keeps for each weight
     muon_shapes: Counter[tuple[int, ...]]  # of the tensors that Muon takes
     zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
@@ -86,6 +87,7 @@ class Workload:
         return cls(
             config=config,
             survey=draft.facts.survey,
+            cpu_has_bf16=draft.runs_here and draft.facts.machine.cpu_has_bf16,
             shape=draft.shape,
             degrees=draft.parallel,
             stage_layers=draft.stage_layers,

@@ -3,8 +3,6 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import torch
-
 from trainyard.runs.checkpoints import BEST, MILESTONE, Damaged, checkpoint_path, list_checkpoints, mark_best, prune
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.base.callback import Callback
@@ -54,7 +52,7 @@ class Saving(Callback):
         if not self.settings.minutes:
             return False
         is_late = time.monotonic() - self.saved_at + step_seconds >= 60 * self.settings.minutes
-        return bool(self.trainer.mesh.host_world.sum_(torch.tensor(int(is_late))))
+        return self.trainer.on_any_rank(is_late)
 
     def ensure_one(self) -> None:
         """Saves the starting weights, if there is no checkpoint yet."""
