@@ -58,11 +58,7 @@ def test_the_decoder_is_written_for_earlier_readers_too(tmp_path, cli):
 def test_the_printed_line_loads_the_trained_model(source, tmp_path, cli, kind):
     is_reward, words = "reward" in kind, ["model=hf", f"model.path={source}", "data.tokenizer=null", *kind.split()]
     if is_reward:
-        words += [
-            "data=preference",
-            f"data.path={write_pairs(tmp_path / 'pairs.jsonl', text_pairs(9))}",
-            "data.seq_len=128",
-        ]
+        words += [*write_pairs(tmp_path / "pairs.jsonl", text_pairs(9)), "data.seq_len=128"]
     hf_runs.train(tmp_path / "run", 1, *words)
     records, steps = hf_runs.train(tmp_path / "longer", 1, *words, f"train.steps={hf_runs.STEPS + 1}")
 
@@ -101,7 +97,9 @@ def test_an_adapter_that_unties_the_output_layer_is_refused(tmp_path, head, is_t
     save_file({f"base_model.model.{name}": tensors[name] for name in tensors}, tmp_path / "adapter_model.safetensors")
 
     report = check(
-        f"model=hf model.path={model} lora.init_from={tmp_path} lora.rank=2 lora.targets=[q_proj] lora.modules=[embed_tokens]"
+        "model=hf lora.rank=2 lora.targets=[q_proj] lora.modules=[embed_tokens]",
+        f"model.path={model}",
+        f"lora.init_from={tmp_path}",
     )
 
     assert report.ok if is_tied else "ties lm_head.weight" in found(report, "lora-init-from").message

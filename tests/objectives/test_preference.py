@@ -18,6 +18,7 @@ from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import RankFailed, on_ranks
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.training import job
+from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import compare
 from trainyard_plugins.verification.verdict import TOLERANCES, faults
 

@@ -28,6 +28,7 @@ from trainyard.plan import Plan
 from trainyard.registry import load_plugin
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.choices.sequences import awaits_lengths
+from trainyard.resolver.draft import Draft
 from trainyard.resolver.remote import default_directory, is_remote, job_request
 from trainyard.resolver.report import Report
 from trainyard.runs.basis import keep_basis
@@ -61,10 +62,22 @@ def _prepare(report: Report, checker: Checker, overrides: Sequence[str]) -> Repo
         raise Refused(f"The files of {', '.join(unseen)} are not here. Run this on a machine that mounts the volume.")
     fetch_tokenizer(report.draft)
     if _lacks_tokens(report):
-        report = _tokenise(report, checker, overrides)
+        with _naming_changes(report.draft):
+            report = _tokenise(report, checker, overrides)
     if report.ok and report.draft and report.draft.facts.launching:
         fetch_model(report.draft)
     return report
+
+
+@contextmanager
+def _naming_changes(draft: Draft) -> Iterator[None]:
+    """What a run has read before fails now because of what has changed since."""
+    try:
+        yield
+    except Refused as error:
+        if not (draft.facts.run.saved_step and draft.facts.changes.of):
+            raise
+        raise Refused(f"{error}\nSince the run began: {'; '.join(draft.facts.changes.of.values())}.") from error
 
 
 def _lacks_tokens(report: Report) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from trainyard.runs.folder import RunFolder
 from trainyard.storage import cache_root, read_json_if_intact, write_json
 
 
@@ -19,7 +20,7 @@ class Receipt:
 
 def plain_path(directory: str | Path) -> str:
     """Returns the one spelling of a folder by which its job is known. Links are left, as only the job can see them."""
-    return os.path.normpath(Path(directory).expanduser().absolute())
+    return os.path.normpath(RunFolder(directory).path)
 
 
 def _path(directory: str | Path) -> Path:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trainyard.host.hub import tokenizer_name
 from trainyard.plan import Plan
 
 VLLM_RANK = 16  # the largest that it takes unless it is told
@@ -29,6 +30,6 @@ def server_remarks(plan: Plan, adapter: bool) -> list[str]:
         remarks.append(
             "These adapters learned on 4-bit weights. On the unrounded ones they give a slightly other model."
         )
-    if not config.model.is_custom and not config.data.tokenizer and not config.model.path:
+    if not config.model.is_custom and tokenizer_name(config) == "bytes":
         remarks.append("llama.cpp's converter knows tokenizers by a list, and refuses the bytes tokenizer.")
     return remarks

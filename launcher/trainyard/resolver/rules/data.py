@@ -239,8 +239,9 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
 
 
 def _lacks_answers(draft: Draft) -> bool:
-    is_refused = "answers" not in draft.config.data.allow_missing
-    return is_refused and any(Notice.DROPPED_ANSWER in counts.notices for counts in draft.facts.data.counts)
+    causes = {Notice.DROPPED_ANSWER: "answers", Notice.NO_ANSWER: "answers", Notice.RIVAL_FIELDS: "fields"}
+    refused = {notice for notice, missing in causes.items() if missing not in draft.config.data.allow_missing}
+    return any(not refused.isdisjoint(counts.notices) for counts in draft.facts.data.counts)
 
 
 def has_overlong(draft: Draft) -> bool:
