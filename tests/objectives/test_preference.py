@@ -1,6 +1,7 @@
 """DPO and reward models, against TRL and against one plain process."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -236,7 +237,8 @@ def test_what_does_not_fit_is_refused_with_a_fix_that_keeps_the_job(files, line,
 
 def _stop_at_the_second_round(plan, run):
     trainer, asked = Trainer(plan), iter([False, True])
-    stopped = trainer.prepare_reference(run, wants_to_stop=lambda: next(asked)), len(trainer.samples.reference)
+    with mock.patch("trainyard_plugins.data.order.ROUND_PASSES", 1):
+        stopped = trainer.prepare_reference(run, wants_to_stop=lambda: next(asked)), len(trainer.samples.reference)
     trainer.close()
     trainer, said = Trainer(plan), []
     return stopped, trainer.prepare_reference(run, said.append), len(trainer.samples.reference), said

@@ -46,7 +46,7 @@ def converted(
 ) -> Iterator[T]:
     """Counts the records and what is noticed in them, and names the place of one that cannot be converted.
 
-    A result that has the field `place` gets its record's.
+    A result whose last field is `place` gets its record's.
     """
     for record in records:
         counts.records += record.value.first if isinstance(record.value, Part) else 1
@@ -61,7 +61,7 @@ def converted(
         for notice, found in notices:
             counts.note(notice, found, record.place)
         for result in results:
-            yield result._replace(place=record.place) if hasattr(result, "place") else result  # type: ignore[attr-defined]
+            yield result._make((*result[:-1], record.place)) if hasattr(result, "place") else result  # type: ignore[attr-defined]
 
 
 def tokenizer_batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -107,7 +107,7 @@ def _texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts
     for batch in tokenizer_batches(converted(noticed_parts, records, counts)):
         for part, tokens in zip(batch, tokenizer.encode([part.content for part in batch]), strict=True):
             # Text that was rendered beforehand has these tokens already.
-            opens = part.first and tokens[: len(opening)].tolist() != tokenizer.opening
+            opens = part.first and len(opening) and tokens[: len(opening)].tolist() != tokenizer.opening
             closes = part.last and not (special.end and part.content.rstrip().endswith(special.end))
             words = np.concatenate([opening if opens else nothing, tokens, closing if closes else nothing])
             if len(words):

@@ -17,10 +17,13 @@ from trainyard_plugins.data.records import (
     TELLING_FIELDS,
     BadRecord,
     Record,
-    by_plain_name,
+    is_nan,
     lacks_field,
     mapping_to,
+    mark_fields,
     named_fields,
+    plain_name,
+    useful_fields,
 )
 from trainyard_plugins.data.schema import Roles, Schema, schema_of
 
@@ -32,7 +35,7 @@ def by_roles(records: Iterable[Record], data: Data, counts: RecordCounts) -> Ite
         reader = _File(file, data, counts)
         for record in of_file:
             try:
-                yield record._replace(value=reader.read(record)) if isinstance(record.value, dict) else record
+                yield Record(reader.read(record), *record[1:]) if isinstance(record.value, dict) else record
             except BadRecord as error:
                 raise record.refusal(error) from None
 
@@ -42,27 +45,43 @@ class _File:
         self.file, self.data, self.counts, self.named = file, data, counts, named_fields(data)
         self.form: Roles = {}
         self.is_chat: bool | None = None  # whether its pairs go through the template
-        self.schema = lru_cache(maxsize=256)(self._schema)
+        # Most records have the same fields, and these run for each.
+        self.names, self.schema = lru_cache(maxsize=256)(self._names), lru_cache(maxsize=256)(self._schema)
+        self.has_messages = data.has_messages
 
     def read(self, record: Record) -> dict[str, Any]:
-        fields = by_plain_name(record.value)
-        if self.data.kind == "chat":
+        present, has_marks = self.names(tuple(record.value))
+        held = record.value.values()
+        fields, filled = dict(zip(present, held, strict=True)), present
+        if None in held or "" in held or float in map(type, held):
+            fields = {name: None if is_nan(value) else value for name, value in fields.items()}
+            filled = tuple([name for name, value in fields.items() if value is not None and value != ""])
+        if has_marks and self.data.kind == "chat":
             refuse_other_tasks(fields, column_is_named=not self.named.keys().isdisjoint(("messages", "answer")))
-        elif self.data.kind == "preference":
+        elif has_marks:
             refuse_media(fields, "this record")
-        filled = tuple(name for name, value in fields.items() if value is not None and value != "")
-        schema, fits = self.schema(tuple(fields), filled)
+        schema, fits = self.schema(present, filled)
         if not fits:
             fix = f"The file began with {_spelt(self.form)}. Put each form in a file of its own, and list the files."
             self.counts.note(Notice.OTHER_FORM, _spelt(schema.form), record.place, fix)
-        values = {role: _joined(fields, names) for role, names in schema.roles.items()}
+        values = {}
+        for role, names in schema.roles.items():
+            is_single = len(names) == 1 and names[0] not in TELLING_FIELDS
+            values[role] = fields.get(names[0]) if is_single else _joined(fields, names)
         if schema.rivals:
             self._note_rivals(schema, fields, values, record.place)
         if self.data.kind == "preference":
             values[IS_CHAT] = self._goes_through_template(schema, values, record)
-        if self.data.has_messages:
+        if self.has_messages:
             self._note_what_lacks(schema, fields, values, record)
         return values
+
+    def _names(self, keys: tuple[object, ...]) -> tuple[tuple[str, ...], bool]:
+        """Returns their plain names, and whether one may mark a record as not to be learned."""
+        names = tuple(map(plain_name, keys))
+        if twice := [name for name in useful_fields(self.data) if names.count(name) > 1]:
+            raise BadRecord(f"two fields are named {twice[0]}, but for case or spaces. Rename one.")
+        return names, not {*names}.isdisjoint(mark_fields(self.data))
 
     def _schema(self, present: tuple[str, ...], filled: tuple[str, ...]) -> tuple[Schema, bool]:
         """Returns the file's schema, or the record's own and False if only that can read it."""
@@ -154,8 +173,9 @@ def _is_complete(schema: Schema, filled: tuple[str, ...]) -> bool:
 
 
 def _has_prompt(values: dict[str, Any]) -> bool:
-    if any(str(values.get(role) or "").strip() or values.get(role) == 0 for role in ("prompt", "input")):
-        return True
+    for part in (values.get("prompt"), values.get("input")):
+        if part == 0 or (part and not (isinstance(part, str) and part.isspace())):
+            return True
     if "chosen" not in values:
         return not values["answer"]  # then the record is empty
     return is_whole_conversation(values["chosen"]) or shares_a_start(values["chosen"], values["rejected"])
@@ -170,8 +190,6 @@ def _other_field(role: str, free: list[str], fields: dict[str, Any]) -> str:
 
 
 def _joined(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    if len(names) == 1 and names[0] not in TELLING_FIELDS:
-        return fields.get(names[0])
     if all(fields.get(name) is None for name in names):
         return None
     texts = (_lines(fields.get(name)) or text_of(fields.get(name), name) for name in names)

@@ -26,7 +26,7 @@ class SpecialTokens:
 
     def first_in(self, text: str) -> str | None:
         """Returns the first special token that a user's text spells out."""
-        if not any(initial in text for initial in self._initials):
+        if not any(map(text.__contains__, self._initials)):
             return None
         found = (tag for tag in self._pattern.findall(text) if tag in self._special and tag not in _PART_OF_AN_ANSWER)
         return next(found, None)

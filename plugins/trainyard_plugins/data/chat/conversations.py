@@ -66,11 +66,13 @@ def conversation_of(value: Any, notices: Notices) -> Conversation:
         raise BadRecord(f"{described(value)} is not a conversation. For plain text, use data=text.")
     fields = value if isinstance(value, dict) else {"messages": value}
     conversation = Conversation([], set(), _arguments(fields), {})
-    prompt, answers = map(_single_turns, _turns(fields, notices))
-    turns = [*prompt, *answers]
+    prompt, answers = _turns(fields, notices)
+    prompt = prompt and _single_turns(prompt)
+    turns = prompt + _single_turns(answers)
 
     # NeMo names the speakers that are not learned.
-    masked = {_ROLES.get(plain_name(speaker)) for speaker in str(fields.get("mask")).split(",")} - {None}
+    speakers = str(fields["mask"]).split(",") if "mask" in fields else ()
+    masked = {_ROLES.get(plain_name(speaker)) for speaker in speakers} - {None}
     wanted, unfollowed = read_marks({**fields, "mask": "assistant" in masked} if masked else fields)
     notices += [(Notice.UNFOLLOWED_MARK, name) for name in unfollowed]
     unread = [name for name in MISPLACED_FIELDS if fields.get(name) not in (None, "")]
@@ -100,6 +102,8 @@ def decoded(value: Any) -> Any:
 
 
 def _arguments(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.keys().isdisjoint(("chat_template_kwargs", "tools", "documents")):
+        return {}
     own = decoded(fields.get("chat_template_kwargs")) or {}
     if not isinstance(own, dict):
         raise BadRecord(f"chat_template_kwargs must be an object, not {described(own)}. Mend or remove it.")

@@ -43,6 +43,8 @@ def read_json_values(
             yield from _elements(cursor)
         else:
             yield cursor.value()
+            while cursor.takes_line_end():  # as between most records
+                yield cursor.value()
         cursor.take(",")
 
 
@@ -85,6 +87,12 @@ class _Cursor:
             if not space or space.end() == self.at:
                 return self.window[self.at : self.at + 1]
             self.move_to(space.end())
+
+    def takes_line_end(self) -> bool:
+        """Does so only if an object starts the next line."""
+        found = self.window.startswith("\n{", self.at)
+        self.at, self.line = self.at + found, self.line + found
+        return found
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
