@@ -8,6 +8,10 @@ from statistics import fmean
 from trainyard.config.schema import Config
 from trainyard.config.sections.sweep import Sweep
 from trainyard.errors import Refused, did_you_mean
+from trainyard.host.digests import digests
+from trainyard.host.downloads import VOCABULARIES
+from trainyard.host.hub import tokenizer_name
+from trainyard.runs.basis import Named
 from trainyard.runs.checkpoints import BEST, Damaged, read_manifest
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import last_with, record_of, records_between
@@ -27,6 +31,8 @@ def with_metric(settings: Sweep, configs: Sequence[Config], earlier: tuple[str, 
     """Fills in the metric and the goal. `earlier` has those of the sweep that is in the folder already."""
     held_out = [_held_out_keys(config) for config in configs if config.data.holds_out]
     differing = sorted({name for keys in held_out for name in keys if keys[name] != held_out[0].get(name)})
+    if held_out and len(_vocabularies(configs)) > 1:
+        differing.append("their tokenizers")
     all_hold_out = bool(configs) and len(held_out) == len(configs) and not differing
     metric = settings.metric or (earlier[0] if earlier else "eval_loss" if all_hold_out else "loss")
     goal = "max" if metric.endswith(_BETTER_IF_HIGHER) else "min"
@@ -53,8 +59,17 @@ def _held_out_keys(config: Config) -> dict[str, object]:
         names += ["data.path", "data.split", "data.max_records", "data.isolate_held_out"]
         if not (data.has_messages and data.isolate_held_out):  # it may be a share of the sequences
             names += ["data.seq_len", "data.packing"]
-    # Sizes of one family mostly share a tokenizer, so only one that is named counts.
     return {name: config[name] for name in (*names, "data.tokenizer", "data.added_tokens")}
+
+
+def _vocabularies(configs: Sequence[Config]) -> set[str]:
+    """The sizes of one family mostly share theirs, so the files decide. One that is not downloaded yet is left out."""
+    found = set()
+    for config in {tokenizer_name(config): config for config in configs}.values():
+        files = Named.of(config).files("tokenizer")
+        if first := next((name for name in VOCABULARIES if name in files), None):
+            found.add(digests({first: files[first]})[first])
+    return found
 
 
 def _has_own_code(config: Config) -> bool:
