@@ -1,5 +1,6 @@
 """Tells a model's matrices from its gains, biases and other vectors, by the modules that hold them."""
 
+import re
 from dataclasses import replace
 
 from torch import nn
@@ -22,7 +23,7 @@ def _holds_vectors(module: nn.Module, name: str, shape: tuple[int, ...]) -> bool
     """A norm may have gains for each head, a state space its rates for each channel, and a vector axes of length 1."""
     if isinstance(module, _MAPS) and name == "weight":
         return False
-    is_norm = "norm" in type(module).__name__.lower()
+    is_norm = bool(re.search("Norm(?![a-z])", type(module).__name__))
     return (
         is_norm or name.endswith("bias") or name == "A_log" or (len(shape) > 2 and sum(size > 1 for size in shape) < 2)
     )

@@ -1,5 +1,6 @@
 """Which parameters are gains, biases or other vectors, found without the blueprint that the run goes by."""
 
+import re
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -20,7 +21,7 @@ def vector_names(plan: Plan, weights: Mapping[str, Tensor]) -> set[str]:
     )
     for name, weight in weights.items():
         path, _, leaf = name.rpartition(".")
-        is_gain = "norm" in classes.get(path, path.rpartition(".")[2]).lower()
+        is_gain = re.search("[Nn]orm(?![a-z])", classes.get(path, path.rpartition(".")[2]))
         has_spare_axes = leaf != "weight" and weight.ndim > 2 and weight.squeeze().ndim < 2
         if is_gain or has_spare_axes or leaf.endswith("bias") or leaf == "A_log":
             flat.add(name)
