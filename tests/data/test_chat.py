@@ -58,7 +58,7 @@ def test_a_message_of_weight_zero_is_not_learned(tmp_path):
         ({"messages": "hello"}, "the messages must be a list"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1 holds 'image'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "a tool call with no name"),
-        ({"text": "hello"}, "or use data=text"),
+        ({"text": "hello"}, "the file began with messages. Found: text."),
     ],
 )
 def test_a_broken_conversation_is_named_by_its_line(tmp_path, record, expected):

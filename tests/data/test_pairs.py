@@ -89,8 +89,8 @@ def test_what_is_odd_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ({"prompt": "Why?", "chosen": "Yes"}, "has no rejected, and the file began with"),
-        ({"messages": [WHY, YES]}, "has no chosen"),
+        ({"prompt": "Why?", "chosen": "Yes"}, "no field rejected, and the file began with"),
+        ({"messages": [WHY, YES]}, "no field chosen"),
         (TEXT | {"rejected": None}, "has no rejected answer"),
         (TEXT | {"prompt": None}, "have a prompt that is missing"),
         (TEXT | {"rejected": True}, "must be text or messages"),

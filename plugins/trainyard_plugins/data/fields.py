@@ -103,8 +103,8 @@ class _File:
         if not absent:
             return lacks_field(present, self.data)
         return (
-            f"this record has no {absent[0]}, and the file began with {_spelt(self.form)}. Add it or, if the record is "
-            "of another form, move it to a file of its own."
+            f"there is no field {absent[0]}, and the file began with {_spelt(self.form)}. Found: "
+            f"{', '.join(present)[:200] or 'none'}. Add it, or move the record to a file of its own."
         )
 
     def _show(self, schema: Schema) -> None:
