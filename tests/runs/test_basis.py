@@ -169,7 +169,7 @@ def test_losses_on_other_held_out_data_are_not_compared(tmp_path, monkeypatch):
     assert hard["eval_loss"] > easy["eval_loss"] and "stopped_early" not in hard
     assert Path("run/checkpoints/best").resolve().name == "step-00000003"
     Path("hard.txt").write_text("ab" * 99)
-    assert "hard.txt in data.eval_path has changed" in trainyard("eval", "run").stderr
+    assert "hard.txt in data.eval_path gives other tokens" in trainyard("eval", "run").stderr
 
 
 def test_added_tokens_and_the_seed_of_frozen_weights_come_along(tmp_path):

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from trainyard.cli import check
-from trainyard.cli.evaluated_run import from_here, keys_of_run, other_files, refuse_changes
+from trainyard.cli.evaluated_run import as_trained, from_here, keys_of_run, other_files
 from trainyard.cli.export import find_run
 from trainyard.cli.local_job import run_ranks, strict
 from trainyard.cli.options import add_config_options, make_checker, print_json, run_folder
@@ -79,9 +79,8 @@ def _evaluate(arguments: Namespace, changes: dict[str, Any], of_run: tuple[Plan,
         return 2
     if report.plan.config.cluster.kind != "local":
         raise Refused("`trainyard eval` runs on this machine. Leave out the cluster.")
-    if of_run:
-        refuse_changes(of_run[0], report.plan, typed)
-    elif report.plan.config.task.is_reward and not _has_scores(report):
+    plan = as_trained(of_run[0], report.plan, typed) if of_run else report.plan
+    if not of_run and plan.config.task.is_reward and not _has_scores(report):
         raise Refused(f"{arguments.what} has no score layer, so its rewards would be random. Name a reward model.")
     about_data = [finding for finding in report.warnings if finding.keys and finding.keys[0].startswith("data.")]
     for finding in about_data:
@@ -92,7 +91,7 @@ def _evaluate(arguments: Namespace, changes: dict[str, Any], of_run: tuple[Plan,
         write_json(folder.path / "asked.json", {"checkpoint": checkpoint and str(checkpoint), "takes_all": takes_all})
         if checkpoint and (checkpoint.parent.parent / REFERENCE).is_file():
             shutil.copyfile(checkpoint.parent.parent / REFERENCE, folder.path / REFERENCE)
-        metrics = run_ranks(JOB, report.plan, folder, "result.json")
+        metrics = run_ranks(JOB, plan, folder, "result.json")
     metrics.pop("version", None)
     if arguments.json:
         print_json({"ok": True, **strict(metrics)})

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from trainyard.config.overrides import format_value, override_name, parse_text_o
 from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
 from trainyard.plan import Plan
+from trainyard.plan.data import CACHE_FORMAT, read_prepared
 from trainyard.plan.migration import FIXED_DEFAULTS
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.runs.basis import Basis, Named, Part, other_model
@@ -88,20 +90,24 @@ def _of_other_data(plan: Plan, typed: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def refuse_changes(trained: Plan, now: Plan, typed: Sequence[str]) -> None:
+def as_trained(trained: Plan, now: Plan, typed: Sequence[str]) -> Plan:
+    """Returns the Plan to evaluate, and refuses a model or held-out data that is not the run's."""
     if change := Basis(trained.config.run.dir or "").model_change(Named.of(now.config)):
         raise Refused(other_model(change))
     data, was, found = trained.config.data, trained.data, now.data
     names_data = any(override_name(text).startswith("data") for text in typed)
     if names_data or not (was and found and data.holds_out):
-        return
+        return now
     if was.held_out_digest:
         is_same = found.held_out_digest == was.held_out_digest
     else:
         is_same = found.digest == was.digest or not data.eval_fraction
-    if not is_same:
-        key = "data.eval_path" if data.eval_paths else "data.dataset" if data.dataset else "data.path"
-        raise Refused(
-            f"The held-out data is not the run's, and may have been trained on: {format_value(trained.config[key])} "
-            f"in {key} has changed. Put it back or, to evaluate on other data, name that in data.eval_path."
-        )
+    if is_same:
+        return now
+    if was.format < CACHE_FORMAT and read_prepared(Path(was.folder)):  # the same files may read otherwise now
+        return replace(now, data=was)
+    key = "data.eval_path" if data.eval_paths else "data.dataset" if data.dataset else "data.path"
+    raise Refused(
+        f"The held-out data is not the run's, and may have been trained on: {format_value(trained.config[key])} in "
+        f"{key} gives other tokens now. Put it back or, to evaluate on other data, name that in data.eval_path."
+    )
