@@ -16,6 +16,7 @@ from tests.resolver.asking import check, found
 from tests.support import hf_runs
 from tests.support.commands import metrics, succeeded, trainyard
 from tests.support.hf_models import save_model
+from tests.support.pairs import text_pairs, write_pairs
 from tests.support.plans import SMALL, plan_for
 from trainyard.cli import main
 from trainyard_plugins.data.tokenizers import PLAIN_CHAT_TEMPLATE
@@ -170,6 +171,21 @@ def test_losses_on_other_held_out_data_are_not_compared(tmp_path, monkeypatch):
     assert Path("run/checkpoints/best").resolve().name == "step-00000003"
     Path("hard.txt").write_text("ab" * 99)
     assert "hard.txt in data.eval_path gives other tokens" in trainyard("eval", "run").stderr
+
+
+@pytest.mark.slow
+def test_an_adapter_that_the_reference_has_is_kept(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    model = ["model=hf", f"model.path={save_model(tmp_path / 'base')}", "lora.rank=2"]
+    hf_runs.train(tmp_path / "first", 1, *model)
+    assert cli("export", "first", "adapter", "--adapter")[0] == 0
+    pairs = [*write_pairs(tmp_path / "pairs.jsonl", text_pairs(9)), "task=dpo", "data.eval_fraction=0.2"]
+    succeeded(trainyard("train", *model, *pairs, "lora.init_from=adapter", "optimizer.lr=0.01", "run.dir=run"))
+    shutil.rmtree("adapter")
+
+    evaluated = json.loads(cli("eval", "run", "--json")[1])
+
+    assert evaluated["eval_loss"] == pytest.approx(metrics("run")[-1]["eval_loss"], rel=1e-5)
 
 
 def test_added_tokens_and_the_seed_of_frozen_weights_come_along(tmp_path):

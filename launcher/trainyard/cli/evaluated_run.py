@@ -23,7 +23,11 @@ _OF_THE_TRAINING_DATA = (
     "dataset", "subset", "revision", "split", "eval_split", "eval_path", "eval_fraction", "weights", "max_records",
     "keep_tail",
 )  # fmt: skip
-_COPIED_KEYS: dict[Part, str] = {"tokenizer": "data.tokenizer", "template": "data.chat_template"}
+_COPIED_KEYS: dict[Part, str] = {
+    "tokenizer": "data.tokenizer",
+    "template": "data.chat_template",
+    "adapter": "lora.init_from",
+}
 
 
 def from_here(override: str) -> str:
@@ -57,6 +61,8 @@ def _of_the_basis(plan: Plan) -> dict[str, Any]:
     """Returns the keys that lead to the run's own copies, of what has changed or may have been pruned."""
     config, basis, named = plan.config, Basis(plan.config.run.dir or ""), Named.of(plan.config)
     changes = {key: basis.trusted(part, named) for part, key in _COPIED_KEYS.items() if basis.change(part, named)}
+    if config.lora.init_from and not config.task.needs_reference:  # the checkpoint has all of it
+        changes["lora.init_from"] = None
     if starts := kept_starts(basis.run.path):
         changes["train.init_from"] = str(starts[0])
     elif not (has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom):

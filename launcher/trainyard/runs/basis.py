@@ -12,7 +12,7 @@ from trainyard.host.digests import digests
 from trainyard.host.downloads import SERVING_FILES, VOCABULARIES, tokenizer_files
 from trainyard.host.hub import cached_snapshot, hub_cache, tokenizer_name
 from trainyard.host.weight_files import weights_in
-from trainyard.plan import Plan
+from trainyard.plan import Plan, adapter
 from trainyard.plan.data import PLAIN_TEMPLATE, names_a_model
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.runs.checkpoints import list_checkpoints
@@ -20,8 +20,8 @@ from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts, link_starts, starting_layers
 from trainyard.storage import content_checksum, read_json_if_intact, write_json
 
-Part = Literal["model", "weights", "tokenizer", "template"]
-COPIED: tuple[Part, ...] = ("model", "tokenizer", "template")
+Part = Literal["model", "weights", "tokenizer", "template", "adapter"]
+COPIED: tuple[Part, ...] = ("model", "tokenizer", "template", "adapter")
 CONFIG, TEMPLATE_FILE, RECORD = "config.json", "template.jinja", "basis.json"
 _SAY_NOTHING_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
@@ -32,6 +32,7 @@ class Named(NamedTuple):
     model: str | None
     tokenizer: str | None
     template: str | None
+    adapter: str | None  # if it is a part of the reference
     caches: tuple[Path, ...]  # of the hub
 
     @classmethod
@@ -41,6 +42,7 @@ class Named(NamedTuple):
             config.model.repository,
             None if tokenizer == "bytes" else tokenizer,
             template if config.data.has_messages and template != PLAIN_TEMPLATE else None,
+            config.lora.init_from if config.task.needs_reference else None,
             (hub_cache(os.environ), hub_cache({**os.environ, **config.cluster.env})),
         )
 
@@ -55,6 +57,8 @@ class Named(NamedTuple):
         named = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises for an unknown user
         if part == "template" and not names_a_model(name):
             files = {TEMPLATE_FILE: named}
+        elif part == "adapter":
+            files = {file: named / file for file in (adapter.CONFIG, adapter.WEIGHTS)}
         elif part == "weights":
             files = {file.name: file for file in weights_in(named)}
         else:
@@ -142,7 +146,7 @@ class Basis:
         return self.change("model", named) or self.change("weights", named)
 
     def trusted(self, part: Part, named: Named) -> str | None:
-        """Returns the name under which a tokenizer or a template is as the run had it."""
+        """Returns the name under which a part is as the run had it."""
         if copy := self.copy_of(part):
             return str(copy)
         if change := self.change(part, named):
