@@ -17,6 +17,7 @@ from tests.resolver.test_properties import seeded
 from trainyard.config.compose import Composer
 from trainyard.config.overrides import format_value
 from trainyard.config.settings import flatten
+from trainyard.errors import Refused
 
 ROOT = "model.args"  # any key may stand below it
 GROUPS, OPTIONS = ("size", "shade"), ("a", "b", "c")
@@ -72,6 +73,7 @@ def ours_below(values):
     st.lists(overrides, max_size=4),
 )
 @example([({"n": 1}, None)] * 6, {}, {}, 0, [("choose", f"size@{ROOT}.left", "a"), ("choose", f"size@{ROOT}", "b")])
+@example([({"n": 1}, None)] * 6, {"size": "a"}, {}, 0, [("choose", "shade", "a"), ("drop", "shade", None)])
 def test_a_tree_and_overrides_compose_as_in_hydra(option_files, defaults, own, own_place, changes):
     words = [spelt(*change, defaults) for change in changes]
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
@@ -79,7 +81,7 @@ def test_a_tree_and_overrides_compose_as_in_hydra(option_files, defaults, own, o
         try:
             with initialize_config_dir(name, version_base="1.3"):
                 expected = OmegaConf.to_container(compose("team", words))
-        except (HydraException, ValueError):
+        except (HydraException, ValueError, TypeError):  # it has no result to compare with
             assume(False)
 
         composed, problems = Composer([name], "team").compose(words)
@@ -97,6 +99,13 @@ def test_several_recipes_all_apply(tmp_path, machine, line):
     train = check(line, config_dir=tmp_path).plan.config.train
 
     assert (train.steps, train.seed) == (7, 2)
+
+
+def test_a_removal_that_hydra_cannot_make_is_refused_and_not_dropped(tmp_path):
+    write_tree(tmp_path, [({"n": 1}, None)] * 6, {f"size@{ROOT}": ["a", "b"]}, {}, 0)
+
+    with pytest.raises(Refused, match="Could not delete"):
+        Composer([tmp_path], "team").compose([f"~size@{ROOT}"])
 
 
 def test_an_item_of_a_list_and_the_working_directory(machine):

@@ -1,12 +1,13 @@
 """Composes the config. Hydra chooses and orders the files, and we merge them, keeping each value's origin."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
 from hydra import version
-from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -134,12 +135,12 @@ class Composer:
     def _merged(self, choices: tuple[str, ...]) -> Settings:
         if choices not in self._by_choices:
             settings = Settings(now=self.now)
-            for config_path, package in self._defaults_list(choices):
-                self._merge_file(settings, config_path, package)
+            for default in self._defaults_list(choices).defaults:
+                self._merge_file(settings, default.config_path or "", default.package or "")
             self._by_choices[choices] = settings
         return self._by_choices[choices]
 
-    def _defaults_list(self, choices: tuple[str, ...]) -> list[tuple[str, str]]:
+    def _defaults_list(self, choices: tuple[str, ...]) -> DefaultsList:
         if version.VersionBase.instance().getbase() is None:
             version.setbase("1.3")
         self.tree.loads = 0
@@ -147,11 +148,13 @@ class Composer:
         if removed := [choice for choice in choices if choice.startswith("~")]:
             # Hydra refuses to remove a group that no file chooses, and the result is the same.
             kept = self._defaults_list(tuple(choice for choice in choices if choice not in removed))
-            chosen = {path.rpartition("/")[0] for path, _ in kept}
-            parsed += [parse_override(choice) for choice in removed if choice[1:].partition("@")[0] in chosen]
+            # The key of an option from a list has its name too.
+            listed = {re.sub(r"/[^/@]*(?=@|$)", "", default.override_key or "") for default in kept.defaults}
+            chosen = listed | {key for key, option in kept.overrides.known_choices.items() if option}
+            parsed += [parse_override(choice) for choice in removed if choice[1:] in chosen]
         try:
             with warnings.catch_warnings(action="ignore"):
-                found = create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
+                return create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
         except MissingConfigException as error:
             group, _, asked = (error.missing_cfg_file or "").rpartition("/")
             options = self.tree.get_group_options(group)
@@ -165,7 +168,6 @@ class Composer:
             raise Refused(f"The defaults list of {primary} cannot be used: {error}") from error
         except RecursionError as error:
             raise Refused("The defaults lists include each other in a circle. Remove one entry.") from error
-        return [(default.config_path or "", default.package or "") for default in found.defaults]
 
     def _merge_file(self, settings: Settings, config_path: str, package: str) -> None:
         path = self.tree.find(config_path)
