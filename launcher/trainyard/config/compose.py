@@ -1,6 +1,5 @@
 """Composes the config. Hydra chooses and orders the files, and we merge them, keeping each value's origin."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from datetime import datetime
@@ -148,10 +147,10 @@ class Composer:
         if removed := [choice for choice in choices if choice.startswith("~")]:
             # Hydra refuses to remove a group that no file chooses, and the result is the same.
             kept = self._defaults_list(tuple(choice for choice in choices if choice not in removed))
-            # The key of an option from a list has its name too.
-            listed = {re.sub(r"/[^/@]*(?=@|$)", "", default.override_key or "") for default in kept.defaults}
-            chosen = listed | {key for key, option in kept.overrides.known_choices.items() if option}
-            parsed += [parse_override(choice) for choice in removed if choice[1:] in chosen]
+            chosen = {key for key, option in kept.overrides.known_choices.items() if option}
+            listed = {(one.config_path or "").rpartition("/")[0] for one in kept.defaults if not one.override_key}
+            removed = [choice for choice in removed if choice[1:] in chosen or choice[1:].partition("@")[0] in listed]
+            parsed += map(parse_override, removed)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return create_defaults_list(self.tree, self.tree.primary, parsed, False, skip_missing=False)
