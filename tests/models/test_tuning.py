@@ -1,6 +1,7 @@
 """QLoRA, what LoRA trains beside its adapters, and frozen parts: against transformers with PEFT."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -175,8 +176,10 @@ def test_frozen_parts_stay_as_the_earlier_run_left_them(tmp_path, cli, kind):
     assert hf_runs.measures(records) == pytest.approx(hf_runs.plain_steps(plain, steps), rel=1e-4)
     assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
     assert_same_logits(hf_runs.load(tmp_path / "out"), plain)
-    third = check("", *words, f"train.init_from={tmp_path / 'run' / checkpoint}")
-    assert "lacks the frozen weights" in found(third, "init-from").message
+    shutil.rmtree(tmp_path / "first")
+    _, weights = unsplit_model(plan_for(*words, *hf_runs.SETTINGS, f"train.init_from={tmp_path / 'run'}"))
+    for name, values in plain.named_parameters():
+        torch.testing.assert_close(weights.read(name, Box.whole(values.shape)), values, atol=1e-4, rtol=1e-4)
 
 
 def publish(folder, tensors, settings):

@@ -1,6 +1,7 @@
 """DPO and reward models, against TRL and against one plain process."""
 
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -203,6 +204,9 @@ def test_the_reference_is_kept_and_an_extended_run_completes_it_from_the_startin
         assert extended[-1][name] == pytest.approx(unbroken[-1][name], abs=1e-4)
     assert run("run", 4)[1] == 2
     save_model(model, initializer_range=0.3)
+    with pytest.raises(AssertionError, match="not the model that the run was trained on"):
+        run("run", 8)
+    shutil.rmtree(tmp_path / "run/basis")  # as an earlier release left it
     with pytest.raises(RankFailed, match="no longer those that it started from"):
         run("run", 8)
 

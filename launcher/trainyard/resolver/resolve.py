@@ -45,6 +45,7 @@ def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
     validated = draft.validated
     for problem in rule.problems(draft):
         keys = rule.keys if problem.keys is None else problem.keys
+        keys = tuple(name for name in keys if name not in validated.chosen or validated.shown(name) is not None)
         states = tuple(KeyState(name, validated.shown(name), validated.origin(name)) for name in keys)
         severity = problem.severity or rule.severity
         if rule.waivable and rule.name in draft.config.check.waive and severity is not NOTE:
