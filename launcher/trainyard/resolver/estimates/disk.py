@@ -23,6 +23,12 @@ def steps_between_saves(draft: Draft) -> int:
     return min(filter(None, intervals))
 
 
+def surely_fits(draft: Draft, free_bytes: float) -> bool:
+    """Needs no estimate of the step's time, which would be a tenth of a sweep's check."""
+    settings = draft.config.checkpoint
+    return not settings.keep_every and (settings.keep + 1) * checkpoint_size(draft) <= free_bytes
+
+
 def checkpoints_to_come(draft: Draft) -> int:
     """Counts how many more there are at once. The oldest is removed only when the newest is whole."""
     settings, done, interval = draft.config.checkpoint, draft.facts.run.saved_step, steps_between_saves(draft)

@@ -68,8 +68,9 @@ class Gatherer:
             own_data = self._once(gather_own_data, asked, json.dumps(config.cluster.env))
         resumed = config.run.dir if run.saved_step else None
         init_from = self._once(gather_initial_weights, config.train.init_from, resumed)
+        compared = resumed or init_from.run
         return Facts(
-            changes=self._once(gather_changes, resumed or init_from.run, Named.of(config)),
+            changes=self._once(gather_changes, compared, Named.of(config)) if compared else Changes(),
             own_data=own_data,
             searches=self._searches,
             machine=self._once(gather_machine),

@@ -48,9 +48,7 @@ class Changes:
         return self.of.get("model") or self.of.get("weights")
 
 
-def gather_changes(run: str | Path | None, named: Named) -> Changes:
-    if run is None:
-        return Changes()
+def gather_changes(run: str | Path, named: Named) -> Changes:
     try:
         basis = Basis(run)
         parts: tuple[Part, ...] = ("model", "weights", "tokenizer", "template")

@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from trainyard.errors import did_you_mean, nearest
 from trainyard.resolver.draft import Draft, with_values
-from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, steps_between_saves
+from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, steps_between_saves, surely_fits
 from trainyard.resolver.estimates.memory import COMFORTABLE, device_memory, host_memory
 from trainyard.resolver.estimates.room import device_room, host_room
 from trainyard.resolver.estimates.run_time import run_time
@@ -139,11 +139,14 @@ def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
 @rule("disk-space", keys=("run.dir", "checkpoint.keep", "checkpoint.every"), waivable=True)
 def disk_space(draft: Draft) -> Iterator[Problem]:
     """A checkpoint holds fp32 weights and moments. The oldest is removed only once the newest is whole."""
+    is_here = draft.runs_here or draft.facts.launching
+    if is_here and surely_fits(draft, COMFORTABLE * draft.facts.run.free_bytes):
+        return
     run, size, count = draft.facts.run, checkpoint_size(draft), checkpoints_to_come(draft)
     need = f"{format_bytes(count * size)} for {count} checkpoint{'s at once' if count > 1 else ''}"
     if run.problem or count <= 0:
         return
-    if not (draft.runs_here or draft.facts.launching):
+    if not is_here:
         yield Problem(f"Not checked: that the run folder has {need}.", keys=(), severity=NOTE)
     elif count * size > COMFORTABLE * run.free_bytes:
         room_for = int(COMFORTABLE * run.free_bytes) // size
