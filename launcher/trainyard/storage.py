@@ -66,6 +66,11 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def as_stored(value: Any) -> Any:
+    """Returns a key's value as JSON gives it back."""
+    return list(value) if isinstance(value, tuple) else value
+
+
 def write_json(path: Path, content: dict[str, Any], version: int = 1) -> None:
     write_atomically(path, _json_text(content, version))
 

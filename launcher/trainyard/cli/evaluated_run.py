@@ -12,8 +12,7 @@ from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.data import CACHE_FORMAT, read_prepared
 from trainyard.plan.migration import FIXED_DEFAULTS
-from trainyard.plan.trainable import has_frozen_weights
-from trainyard.runs.basis import Basis, Named, Part, other_model
+from trainyard.runs.basis import Basis, Named, Part, needs_start, other_model
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts
 from trainyard.storage import read_json
@@ -65,7 +64,7 @@ def _of_the_basis(plan: Plan) -> dict[str, Any]:
         changes["lora.init_from"] = None
     if starts := kept_starts(basis.run.path):
         changes["train.init_from"] = str(starts[0])
-    elif not (has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom):
+    elif not needs_start(config):
         changes["train.init_from"] = None
     return changes
 

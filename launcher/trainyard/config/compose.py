@@ -13,18 +13,16 @@ from omegaconf.errors import OmegaConfBaseException
 from trainyard.config.hydra_settings import split_defaults
 from trainyard.config.list_items import change_in_list
 from trainyard.config.overrides import parse_override, parse_text_override
-from trainyard.config.schema import KEYS, holds_text
+from trainyard.config.schema import KEYS, OPEN_PREFIXES, holds_text
 from trainyard.config.settings import COMMAND_LINE, MAX_DEPTH, Origin, Settings, depth_of, flatten
 from trainyard.config.tree import BUILT_IN, RECIPES, ConfigTree
 from trainyard.errors import Refused, did_you_mean, nearest
 from trainyard.problems import Problem
 
-_OPEN = tuple(f"{name}." for name, key in KEYS.items() if key.is_open)
-
 
 def _clear_way(settings: Settings, name: str, value: object) -> None:
     """Inside an open mapping, a value takes the place of a mapping, and a mapping that of a value."""
-    if not name.startswith(_OPEN):
+    if not name.startswith(OPEN_PREFIXES):
         return
     if not isinstance(value, dict):
         settings.remove(name)

@@ -86,6 +86,7 @@ def _index(section: Any, prefix: str) -> Iterator[Key]:
 KEYS: dict[str, Key] = {entry.name: entry for entry in _index(Config, "")}
 CHOSEN_KEYS = tuple(name for name, entry in KEYS.items() if entry.info.is_chosen)
 CHOSEN_LAYOUT_KEYS = tuple(name for name in CHOSEN_KEYS if KEYS[name].info.role is LAYOUT)
+OPEN_PREFIXES = tuple(f"{name}." for name, entry in KEYS.items() if entry.is_open)
 TEXT_KEYS = frozenset(name for name, entry in KEYS.items() if _is_text(entry.type))
 
 

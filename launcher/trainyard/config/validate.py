@@ -6,13 +6,11 @@ from typing import Any
 from trainyard.config.hydra_settings import is_hydras, objection_to
 from trainyard.config.interpolation import Interpolator, Unresolved, has_reference
 from trainyard.config.overrides import format_value
-from trainyard.config.schema import CHOSEN_KEYS, KEYS, SECTIONS, Config, build_config, holds_text
+from trainyard.config.schema import CHOSEN_KEYS, KEYS, OPEN_PREFIXES, SECTIONS, Config, build_config, holds_text
 from trainyard.config.settings import Settings, nest
 from trainyard.config.unknown_keys import unknown_key
 from trainyard.config.values import BadValue, convert
 from trainyard.problems import Changes, Problem
-
-_OPEN = tuple(name + "." for name, key in KEYS.items() if key.is_open)
 
 
 @dataclass
@@ -95,7 +93,7 @@ def _by_key(given: dict[str, Any], result: Validated) -> dict[str, Any]:
         if name in KEYS:
             if not (KEYS[name].is_open and value is None):
                 raw[name] = value
-        elif prefix := next((prefix for prefix in _OPEN if name.startswith(prefix)), None):
+        elif prefix := next((prefix for prefix in OPEN_PREFIXES if name.startswith(prefix)), None):
             inside.setdefault(prefix[:-1], {})[name.removeprefix(prefix)] = value
         elif is_hydras(name):
             if problem := objection_to(name, result.settings):

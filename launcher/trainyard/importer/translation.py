@@ -12,6 +12,7 @@ from trainyard.config.settings import nest
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import Refused
 from trainyard.resolver.deepspeed.known import canonical
+from trainyard.storage import as_stored
 
 OLD_NAMES = {
     "bfloat16.enabled": "bf16.enabled",
@@ -118,5 +119,5 @@ class Translation:
         plain = {}
         for name in names:
             value = self.values[name]
-            plain[name] = list(value) if isinstance(value, tuple) else value
+            plain[name] = as_stored(value)
         return {"defaults": [*({group: option} for group, option in self.groups.items()), "_self_"], **nest(plain)}

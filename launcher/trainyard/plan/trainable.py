@@ -35,6 +35,11 @@ def has_frozen_weights(config: Config) -> bool:
     return config.lora.rank > 0 or freezes(config)
 
 
+def had_frozen_weights(stored: Mapping[str, object]) -> bool:
+    """Says the same of an earlier run, from the keys in its Plan."""
+    return any(map(stored.get, ("lora.rank", "model.freeze", "model.train_only")))
+
+
 def frozen_names(config: Config, names: Iterable[str], aliases: Aliases) -> set[str]:
     """Returns those that model.freeze and model.train_only keep from training."""
     if not freezes(config):

@@ -69,23 +69,28 @@ class Named(NamedTuple):
         return {name: file for name, file in files.items() if file.is_file()}
 
 
+def needs_start(config: Config) -> bool:
+    """Says whether a run may read train.init_from again once it has a checkpoint of its own."""
+    return has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom
+
+
 def keep_basis(plan: Plan, folder: RunFolder) -> None:
     """A run that has a checkpoint keeps the basis that it has."""
-    if folder.basis.is_dir() and list_checkpoints(folder.checkpoints):
+    has_begun = bool(list_checkpoints(folder.checkpoints))
+    if folder.basis.is_dir() and has_begun:
         return
     config, named, draft = plan.config, Named.of(plan.config), folder.basis.with_name(".basis")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     record: dict[str, Any] = {"weights": digests(named.files("weights")) if plan.reads_weights_again else {}}
     for part in COPIED:
-        copies = {name: draft / part / name for name in named.files(part)}
-        for name, file in named.files(part).items():
+        files = named.files(part)
+        copies = {name: draft / part / name for name in files}
+        for name, file in files.items():
             copies[name].parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copies[name])
         record[part] = digests(copies)
-    needs_start = has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom
-    has_begun = bool(list_checkpoints(folder.checkpoints))
-    record["starts"] = link_starts(_layers(config, has_begun) if needs_start else [], draft)
+    record["starts"] = link_starts(_layers(config, has_begun) if needs_start(config) else [], draft)
     write_json(draft / RECORD, record | {"checksum": content_checksum(record)})
     shutil.rmtree(folder.basis, ignore_errors=True)
     draft.rename(folder.basis)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from trainyard.errors import Refused
+from trainyard.plan.trainable import had_frozen_weights
 from trainyard.runs.checkpoints import (
     OPTIMIZER_PREFIX,
     Damaged,
@@ -57,7 +58,7 @@ def _below(checkpoint: Path) -> Path | None:
     plan = read_json_if_intact(run.plan) or {}
     config = plan.get("config", {})
     source = config.get("train.init_from")
-    if not source or not any(map(config.get, ("lora.rank", "model.freeze", "model.train_only"))):
+    if not source or not had_frozen_weights(config):
         return None
     try:
         return find_checkpoint(Path(plan["working_dir"], Path(source).expanduser())).resolve()

@@ -4,7 +4,9 @@ import os
 from typing import Any
 
 from trainyard.config.schema import KEYS
+from trainyard.plan.trainable import had_frozen_weights
 from trainyard.resolver.draft import Draft, with_choices
+from trainyard.storage import as_stored
 
 INHERITED = "as in train.init_from"
 _FREE = ("model.dropout", "lora.dropout", "lora.init_from")  # they say how a run trains, and not what its model is
@@ -38,14 +40,10 @@ def parents_values(draft: Draft) -> dict[str, Any]:
     values = {name: stored[name] for name in INHERITED_KEYS if name in stored and name in plan["learning"]}
     values["data.chat_template"] = stored.get("data.chat_template")
     is_drawn = not (stored.get("model.path") and stored.get("model.pretrained"))
-    if not (is_drawn and any(map(values.get, ("lora.rank", "model.freeze", "model.train_only")))):
+    if not (is_drawn and had_frozen_weights(values)):
         values.pop("train.seed", None)  # or its frozen weights were drawn from it
     for name in _PATH_KEYS:
         there = os.path.join(plan["working_dir"], values.get(name) or "")  # noqa: PTH118 - it may be a name on the hub
         if values.get(name) and plan["working_dir"] != draft.facts.machine.working_dir and os.path.exists(there):  # noqa: PTH110
             values[name] = there
     return values
-
-
-def as_stored(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value

@@ -13,7 +13,7 @@ from trainyard.plan.data_files import COMPRESSED, file_format
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.remote import is_remote
-from trainyard.resolver.rules.records import unless_allowed
+from trainyard.resolver.rules.records import ALLOWED_BY, unless_allowed
 from trainyard.resolver.rules.rule import rule
 from trainyard.versions import install_command
 
@@ -239,8 +239,8 @@ def enough_data(draft: Draft) -> Iterator[Problem]:
 
 
 def _lacks_answers(draft: Draft) -> bool:
-    causes = {Notice.DROPPED_ANSWER: "answers", Notice.NO_ANSWER: "answers", Notice.RIVAL_FIELDS: "fields"}
-    refused = {notice for notice, missing in causes.items() if missing not in draft.config.data.allow_missing}
+    causes = (Notice.DROPPED_ANSWER, Notice.NO_ANSWER, Notice.RIVAL_FIELDS)
+    refused = {notice for notice in causes if ALLOWED_BY[notice] not in draft.config.data.allow_missing}
     return any(not refused.isdisjoint(counts.notices) for counts in draft.facts.data.counts)
 
 

@@ -11,7 +11,7 @@ from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.rules.rule import rule
 
 _ANOTHER_TEMPLATE = "Name a template that shows them in data.chat_template."
-_ALLOWED_BY: dict[Notice, Missing] = {
+ALLOWED_BY: dict[Notice, Missing] = {
     Notice.DROPPED_REASONING: "reasoning",
     Notice.DROPPED_CALL: "tools",
     Notice.DROPPED_TOOL: "tools",
@@ -43,7 +43,7 @@ def unless_allowed(draft: Draft, missing: Missing, message: str, fixes: Sequence
     if missing in allowed:
         return Problem(message, severity=NOTE)
     # One value that covers every finding, as a second would replace the first.
-    noticed_too = [kind for notice, kind in _ALLOWED_BY.items() if any(noticed(draft, notice))]
+    noticed_too = [kind for notice, kind in ALLOWED_BY.items() if any(noticed(draft, notice))]
     accepted = format_value(list(dict.fromkeys([*allowed, *noticed_too, missing])))
     return Problem(f"{message} To train all the same: 'data.allow_missing={accepted}'", fixes, severity=ERROR)
 
@@ -53,7 +53,7 @@ def _refused(draft: Draft, notice: Notice, message: str, fixes: Sequence[Changes
     for count, first in noticed(draft, notice):
         mapping = next((counts.mappings[notice] for counts in draft.facts.data.counts if notice in counts.mappings), "")
         text = message.format(count=count, first=first, mapping=mapping)
-        yield unless_allowed(draft, _ALLOWED_BY[notice], text.rstrip(), fixes)
+        yield unless_allowed(draft, ALLOWED_BY[notice], text.rstrip(), fixes)
 
 
 @rule("template-rewrites-turns", keys=("data.chat_template", "data.split_turns"), severity=WARNING)

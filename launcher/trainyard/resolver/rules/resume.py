@@ -12,6 +12,7 @@ from trainyard.resolver.remote import is_remote
 from trainyard.resolver.rules.rule import rule
 from trainyard.runs.basis import other_model
 from trainyard.runs.folder import RunFolder
+from trainyard.storage import as_stored
 
 _MISREAD = {
     "chat": "which tokens of a conversation are learned or what its template is given",
@@ -65,9 +66,7 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
         return
     # A key that the earlier Plan lacks had no effect, or did not exist yet.
     was = {name: earlier.get(name, KEYS[name].default) for name in draft.learning if name != "train.steps"}
-    changed = {
-        name: old for name, old in was.items() if draft.learning[name] != (list(old) if isinstance(old, tuple) else old)
-    }
+    changed = {name: old for name, old in was.items() if draft.learning[name] != as_stored(old)}
     changed = {name: old for name, old in changed.items() if not _has_only_moved(draft, name)}
     if not changed:
         return

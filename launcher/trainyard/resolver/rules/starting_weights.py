@@ -6,12 +6,13 @@ from pathlib import Path
 from trainyard.config.overrides import format_changes
 from trainyard.host.downloads import VOCABULARIES
 from trainyard.plan.shape import SCORE, decoder_tensors
-from trainyard.plan.trainable import freezes, has_frozen_weights
-from trainyard.resolver.choices.parent import as_stored, parents_values
+from trainyard.plan.trainable import freezes, had_frozen_weights, has_frozen_weights
+from trainyard.resolver.choices.parent import parents_values
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import Changes, Problem
 from trainyard.resolver.rules.rule import rule
 from trainyard.runs.checkpoints import first_mismatch, without_output_layer
+from trainyard.storage import as_stored
 
 # With another value, the same tensors would be another model. A longer context is a choice, and so may differ.
 _OF_THE_FUNCTION = ("model.heads", "model.kv_heads", "model.norm_eps", "model._target_", "train.seed")
@@ -59,7 +60,7 @@ def _other_settings(draft: Draft) -> Changes:
 
 
 def _rests_on_files(draft: Draft) -> bool:
-    return any(map(parents_values(draft).get, ("lora.rank", "model.freeze", "model.train_only")))
+    return had_frozen_weights(parents_values(draft))
 
 
 def _other_files(draft: Draft) -> str | None:

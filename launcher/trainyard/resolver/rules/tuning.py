@@ -13,6 +13,7 @@ from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
 from trainyard.resolver.rules.rule import rule
 from trainyard.resolver.trained import own_tensors, trained_tensors
+from trainyard.storage import as_stored
 from trainyard.versions import install_command, installed
 
 _LORA_KEYS = ("lora.rank", "lora.alpha", "lora.targets", "lora.experts", "lora.modules")
@@ -161,7 +162,7 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
     else:
         cause = adapter_mismatch(adapter, trained_tensors(config, draft.known_shape, survey), survey.aliases)
     if cause:
-        changed = {key: value for key, value in its_own.items() if value != _as_listed(config[key])}
+        changed = {key: value for key, value in its_own.items() if value != as_stored(config[key])}
         yield Problem(
             f"The adapter does not fit this run: {cause}. Use its model and keys.", [changed] if changed else []
         )
@@ -175,10 +176,6 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
             keys=(*keys, "model.path"),
             severity=WARNING,
         )
-
-
-def _as_listed(value: object) -> object:
-    return list(value) if isinstance(value, tuple) else value
 
 
 def _last_part(path: object) -> str:
