@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainyard.plan import Plan
 from trainyard_plugins.data.corpus import Corpus
-from trainyard_plugins.data.order import micro_batches
+from trainyard_plugins.data.order import micro_batch_indices
 from trainyard_plugins.training.callbacks.usage import peak_flops, step_flops
 from trainyard_plugins.training.trainer import Trainer
 
@@ -53,7 +53,9 @@ class Peer:
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(self.model, mesh=mesh, mp_policy=policy)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), plan.config.optimizer.lr, fused=True)
-        self.batches = micro_batches(Corpus(plan), plan.config.train.seed, plan.batch, 0, dist.get_rank())
+        corpus = Corpus(plan)
+        dealt = micro_batch_indices(plan.config.train.seed, len(corpus), plan.batch, 0, dist.get_rank())
+        self.batches = list(map(corpus.batch, dealt))
         self.count = sum(int((batch["labels"] >= 0).sum()) for batch in self.batches)
         self.device = plan.device
 

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
 from trainyard import check
-from trainyard.launch.measuring import measure
+from trainyard.planner.measuring import measure
 from trainyard.resolver.checker import Checker
 from trainyard.runs.folder import RunFolder
 

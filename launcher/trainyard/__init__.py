@@ -1,9 +1,5 @@
 """Trainyard decides a training run and launches it. Importing it never imports torch."""
 
-import sys
-
-from trainyard.moved import MovedModules
-
 TYPE_CHECKING = False  # typing takes milliseconds to import, in which Ctrl-C would give a traceback
 if TYPE_CHECKING:
     from typing import Any
@@ -11,8 +7,6 @@ if TYPE_CHECKING:
     from trainyard.api import check, sweep, train
 
 __all__ = ["check", "sweep", "train"]
-
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> "Any":

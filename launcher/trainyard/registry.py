@@ -1,9 +1,7 @@
 """Plugins by entry point or import path. Each is imported only when it is chosen."""
 
-import inspect
 import pkgutil
 import traceback
-from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -56,11 +54,3 @@ def call_plugin(group: str, name: str, target: str | None, /, **arguments: Any) 
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = "Check its args." if frame.filename == __file__ else f"See {frame.filename}:{frame.lineno}."
         raise Refused(f"The plugin {target or name} failed with {type(error).__name__}: {error}. {where}") from error
-
-
-def is_undeclared(plugin: Any, first: tuple[str, ...], args: Mapping[str, Any]) -> bool:
-    """Recognises a plugin written before its kind had a type: it wants these parameters, and `args` lacks them."""
-    try:
-        return tuple(inspect.signature(plugin).parameters)[: len(first)] == first and args.keys().isdisjoint(first)
-    except (TypeError, ValueError):
-        return False

@@ -4,11 +4,12 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +57,38 @@ def lack_of_room(directory: Path) -> str | None:
     return None
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a hidden name beside `path`. The file, link or folder that the block makes there then takes its place."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
-        flush_to_disk(draft)
+        yield draft
+        if draft.is_dir() and not draft.is_symlink():
+            for file in filter(Path.is_file, draft.iterdir()):
+                flush_to_disk(file)
+            shutil.rmtree(path, ignore_errors=True)
+        elif not draft.is_symlink():
+            flush_to_disk(draft)
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(path: Path) -> None:
+    """Removes those that a kill has left. Call it only under a lock on `path`."""
+    for draft in path.parent.glob(f".{path.name}.{'?' * 32}"):
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
 def as_stored(value: Any) -> Any:

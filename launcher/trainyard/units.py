@@ -1,4 +1,6 @@
-"""Sizes and times as people read them."""
+"""Sizes, times and tables as people read them."""
+
+from collections.abc import Callable, Sequence
 
 GIB = 1 << 30
 
@@ -20,3 +22,9 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * scale:
             return f"{format_amount(seconds / scale)} {unit}"
     return f"{format_amount(seconds)} s"
+
+
+def format_table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str] = str.ljust) -> list[str]:
+    """Returns a line for each row. The last column is not padded, so that it can be copied as it is."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([*map(align, row[:-1], widths), row[-1]]).rstrip() for row in rows]

@@ -8,8 +8,8 @@ import yaml
 from tests.support.plans import SMALL
 from tests.support.scene import SECRET
 from trainyard import check
-from trainyard.clusters.order import Order
 from trainyard.errors import Refused
+from trainyard.kubernetes.submission import Submission
 
 KUBERNETES = [*SMALL, "cluster=kubernetes", "cluster.image=trainyard:1", "cluster.volume=claim"]
 KUBERNETES += ["cluster.mount_path=/no/such/volume"]
@@ -176,14 +176,14 @@ def test_without_a_context_nothing_is_tried(cli):
 
 def test_an_order_of_a_newer_format_is_refused(monkeypatch):
     fields = {"launch": "", "directory": "", "config_name": "", "now": "", "files": {}, "code": {}}
-    order = Order(is_sweep=False, nodes=1, overrides=["a=é"], config_dirs=[], variables=[], **fields)
-    monkeypatch.setenv("TRAINYARD_ORDER", order.encode())
-    assert Order.from_environment() == order
+    submission = Submission(is_sweep=False, nodes=1, overrides=["a=é"], config_dirs=[], variables=[], **fields)
+    monkeypatch.setenv("TRAINYARD_ORDER", submission.encode())
+    assert Submission.from_environment() == submission
 
-    monkeypatch.setattr("trainyard.clusters.order.VERSION", 0)
+    monkeypatch.setattr("trainyard.kubernetes.submission.VERSION", 0)
 
     with pytest.raises(Refused, match="newer Trainyard"):
-        Order.from_environment()
+        Submission.from_environment()
 
 
 def test_the_data_is_shown_where_it_can_be_seen(cli):

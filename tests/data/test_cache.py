@@ -12,8 +12,8 @@ import pytest
 from tests.data.preparing import chat, corpus_of, learned, plan_of, refusal, spelt, write_lines
 from tests.support.commands import start
 from trainyard.errors import Refused, RunFailed
-from trainyard_plugins.data import packing
 from trainyard_plugins.data.corpus import Corpus
+from trainyard_plugins.data.prepare import packing
 
 
 @pytest.fixture

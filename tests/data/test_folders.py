@@ -10,7 +10,7 @@ import pytest
 from tests.data.preparing import chat, corpus_of, learned, plan_of, refusal, report_for, spelt, write_lines
 from trainyard.launch.start import write_plan
 from trainyard.runs.folder import RunFolder
-from trainyard_plugins.data import readers
+from trainyard_plugins.data.prepare import readers
 
 TEXTS = ['"Wait, he said', "a plain row", 'and left."', '"Hi" she said', '6" nails']
 

@@ -14,7 +14,7 @@ import pytest
 from xopen import xopen
 
 from tests.data.preparing import corpus_of, learned, plan_of, refusal, report_for, spelt, write_lines
-from trainyard_plugins.data.readers.json_values import BLOCK_CHARACTERS
+from trainyard_plugins.data.prepare.readers.json_values import BLOCK_CHARACTERS
 
 TEXTS = ['She said "déjà vu", twice; then left.', "Two\nlines | and a\ttab", "你好, world"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

@@ -20,7 +20,7 @@ from tests.data.preparing import (
     write_lines,
 )
 from trainyard import check
-from trainyard_plugins.data import packing
+from trainyard_plugins.data.prepare import packing
 
 
 def letters(path, letter, records):

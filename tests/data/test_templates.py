@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.data.preparing import chat, corpus_of, everything, plan_of, refusal, shown, write_lines
 from trainyard.config.sections.data import Data
-from trainyard_plugins.data.chat.samples import Sampler
-from trainyard_plugins.data.chat.template import ChatTemplate
-from trainyard_plugins.data.records import BadRecord
+from trainyard_plugins.data.prepare.chat.samples import SampleMaker
+from trainyard_plugins.data.prepare.chat.template import ChatTemplate
+from trainyard_plugins.data.prepare.records import BadRecord
 from trainyard_plugins.data.tokenizers import load_tokenizer
 
 TOKENS = "data.added_tokens=['<u>','<a>','<t>','<end>','<call>','<done>']"
@@ -263,7 +263,7 @@ def sampler(tmp_path_factory):
     (file := tmp_path_factory.mktemp("template") / "mine.jinja").write_text(
         template(HEADING + "{{ m.content | trim }}" + CALLS + "{{ eos_token }}")
     )
-    return Sampler(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
+    return SampleMaker(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
 
 
 QUOTING = st.lists(st.sampled_from(["a", " ", "\n", "7", "é", "<a>", "<u>", "<|endoftext|>", '"']), max_size=5).map(
@@ -312,7 +312,7 @@ def test_the_work_grows_as_the_conversation_does(tmp_path, monkeypatch):
     def messages_rendered(turns):
         steps = [message for n in range(turns) for message in (CALL, {"role": "tool", "content": {"sum": n}})]
         rendered.clear()
-        sampler = Sampler(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
+        sampler = SampleMaker(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
         (sample,) = sampler.samples({"messages": [*chat("q")["messages"], *steps]}, [])
         assert {sample.text[start:end] for start, end in sample.learned} == {f"add{json.dumps({'x': 2})}<|endoftext|>"}
         assert len(sample.learned) == turns

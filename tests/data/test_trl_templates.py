@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice, RecordCounts
-from trainyard_plugins.data.documents import documents_of
-from trainyard_plugins.data.records import Record
+from trainyard_plugins.data.prepare.documents import documents_of
+from trainyard_plugins.data.prepare.records import Record
 from trainyard_plugins.data.rows import COUNTED, TOKEN
 from trainyard_plugins.data.tokenizers import load_tokenizer
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from trainyard import check
 from trainyard.plan import BatchSizes
 from trainyard_plugins.base.boxes import Box
-from trainyard_plugins.data.order import evaluation_rounds, micro_batches, sample_indices
+from trainyard_plugins.data.order import evaluation_rounds, micro_batch_indices, sample_indices
 from trainyard_plugins.objectives import cross_entropy as loss
 from trainyard_plugins.step.schedules import learning_rate
 
@@ -32,19 +32,11 @@ def test_a_flat_run_of_a_box_is_covered_in_order(shape, data):
     assert len(parts) <= max(1, 2 * len(shape) - 1)
 
 
-class Numbers:
-    def __len__(self):
-        return 17
-
-    def batch(self, indices, seed):
-        return indices
-
-
 @pytest.mark.parametrize(("dp", "micro"), [(1, 12), (1, 3), (2, 2), (3, 1), (4, 3)])
 def test_the_order_of_samples_does_not_depend_on_the_layout(dp, micro):
     sizes = BatchSizes(12, micro, 12 // dp // micro)
 
-    dealt = [micro_batches(Numbers(), 5, sizes, step, rank) for step in range(3) for rank in range(dp)]
+    dealt = [micro_batch_indices(5, 17, sizes, step, rank) for step in range(3) for rank in range(dp)]
 
     assert [index for batches in dealt for batch in batches for index in batch] == sample_indices(5, 17, range(36))
 

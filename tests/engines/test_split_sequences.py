@@ -98,7 +98,7 @@ def test_a_model_that_carries_a_state_along_the_sequence_is_refused(tmp_path, fa
 
 def first_step(plan):
     trainer = Trainer(plan)
-    record = trainer.step() | {"held_out": trainer.evaluate()}
+    record = trainer.step() | {"held_out": trainer.held_out_metrics()["eval_loss"]}
     trainer.close()
     return {name: value for name, value in record.items() if "loss" in name or name in ("grad_norm", "held_out")}
 

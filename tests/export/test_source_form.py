@@ -56,8 +56,8 @@ def test_the_decoder_is_written_for_earlier_readers_too(tmp_path, cli):
     "kind", ["", "lora.rank=32", "lora.rank=2 data.added_tokens=[train]", "task=reward", "task=reward lora.rank=2"]
 )
 def test_the_printed_line_loads_the_trained_model(source, tmp_path, cli, kind):
-    is_reward, words = "reward" in kind, ["model=hf", f"model.path={source}", "data.tokenizer=null", *kind.split()]
-    if is_reward:
+    has_score_head, words = "reward" in kind, ["model=hf", f"model.path={source}", "data.tokenizer=null", *kind.split()]
+    if has_score_head:
         words += [*write_pairs(tmp_path / "pairs.jsonl", text_pairs(9)), "data.seq_len=128"]
     hf_runs.train(tmp_path / "run", 1, *words)
     records, steps = hf_runs.train(tmp_path / "longer", 1, *words, f"train.steps={hf_runs.STEPS + 1}")
@@ -67,10 +67,10 @@ def test_the_printed_line_loads_the_trained_model(source, tmp_path, cli, kind):
         done = json.loads(cli("export", tmp_path / "run", out, "--json", *options)[1])
         model = eval(done["load_with"], {"transformers": transformers, "peft": peft}).eval()
         with torch.no_grad():
-            loss = pair_loss(model, steps[-1]) if is_reward else hf_runs.mean_loss(model, steps[-1])
+            loss = pair_loss(model, steps[-1]) if has_score_head else hf_runs.mean_loss(model, steps[-1])
 
         assert loss.item() == pytest.approx(records[-1]["loss"], rel=1e-4)
-        assert any("vLLM" in remark for remark in done["remarks"]) == bool(options and not is_reward)
+        assert any("vLLM" in remark for remark in done["remarks"]) == bool(options and not has_score_head)
         assert read(out / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert read(tmp_path / "out0/config.json")["rope_theta"] == 500
     if "added_tokens" in kind:

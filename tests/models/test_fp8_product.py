@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainyard_plugins.engines.recompute import compiled, recomputed
+from trainyard_plugins.engines.blocks import compiled, recomputed
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])]
 

@@ -17,7 +17,7 @@ from trainyard_plugins.verification.reference import Reference
 def ours_and_plain(plan):
     trainer = Trainer(plan)
     trainer.step()
-    ours = trainer.evaluate()
+    ours = trainer.held_out_metrics()["eval_loss"]
     weights = gather_weights(trainer)
     next_loss = trainer.step()["loss"]
     if not weights:

@@ -89,7 +89,7 @@ def test_an_offered_command_keeps_the_model_the_data_and_the_starting_weights(fi
         for name in asked.validated.given.intersection(JOB_KEYS):
             assert offered.validated.settings.values.get(name) == asked.validated.settings.values[name], fix
         assert offered.config.model.pretrained == asked.config.model.pretrained, fix
-        assert offered.config.task.compares_pairs >= asked.config.task.compares_pairs, fix
+        assert offered.config.task.requires.pairs >= asked.config.task.requires.pairs, fix
         assert offered.config.data.kind != "sample" or asked.config.data.kind == "sample", fix
         if asked.facts.run.saved_step:
             assert offered.facts.run.saved_step or offered.config.train.init_from == str(files / "run"), fix

@@ -12,7 +12,7 @@ from tests.clusters.servers import running_servers
 from tests.resolver.asking import H100S, LLAMA, check, found
 from tests.support.commands import succeeded, trainyard
 from trainyard.cli import plan_measure
-from trainyard.launch.measuring import Measurement
+from trainyard.planner.measuring import Measurement
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.estimates.constants import FITTED
 from trainyard.resolver.estimates.step_time import step_time

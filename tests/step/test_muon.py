@@ -14,7 +14,7 @@ from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import RankFailed, on_ranks
 from trainyard import check
 from trainyard_plugins.models.custom import layers_of
-from trainyard_plugins.models.inner import inner_matrices
+from trainyard_plugins.models.hidden_matrices import hidden_matrices
 from trainyard_plugins.optimizers.rules.muon import MUON, orthogonalise, step_scale
 from trainyard_plugins.state.slices import WEIGHT
 from trainyard_plugins.step import matrix_exchange, muon
@@ -217,8 +217,8 @@ def test_the_direction_left_in_a_gradients_memory_is_not_the_next_gradient_of_an
 def test_a_users_embeddings_and_output_layer_are_not_muons():
     mixer, branching = Mixer(), Branching("never")
 
-    assert inner_matrices(mixer, layers_of(mixer)) == {"1.up.weight", "1.down.weight", "2.up.weight", "2.down.weight"}
-    assert inner_matrices(branching, []) == {"left.weight", "right.weight"}
+    assert hidden_matrices(mixer, layers_of(mixer)) == {"1.up.weight", "1.down.weight", "2.up.weight", "2.down.weight"}
+    assert hidden_matrices(branching, []) == {"left.weight", "right.weight"}
 
 
 @slow

@@ -19,8 +19,8 @@ from trainyard.runs.checkpoints import checkpoint_path
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.checkpoints.writer import write_checkpoint
 from trainyard_plugins.export.exporter import export
-from trainyard_plugins.models.hf.miniature import miniatures
-from trainyard_plugins.models.hf.probe import first_line
+from trainyard_plugins.models.hf.survey.miniature import miniatures
+from trainyard_plugins.models.hf.survey.probe import first_line
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import global_batch
 

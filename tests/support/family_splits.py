@@ -11,11 +11,12 @@ from tests.support.hf_runs import mean_loss
 from trainyard.errors import Refused
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.models.hf.architecture import from_config, skeleton, text_settings
-from trainyard_plugins.models.hf.miniature import miniatures
 from trainyard_plugins.models.hf.networks import network_for
-from trainyard_plugins.models.hf.probe import first_line, quietly
-from trainyard_plugins.models.hf.splitting import split_model
-from trainyard_plugins.models.hf.survey import survey
+from trainyard_plugins.models.hf.parallel.splitting import split_model
+from trainyard_plugins.models.hf.survey.answer import survey
+from trainyard_plugins.models.hf.survey.miniature import miniatures
+from trainyard_plugins.models.hf.survey.probe import first_line, quietly
+from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.next_token import NextToken
 
 EXACT, WRONG = "exact", "WRONG"
@@ -76,7 +77,7 @@ def try_way(way, config, route, plain):
     for parameter, part in placements.items():
         values = plain.get_parameter(part.name).detach()[part.box.slices()].contiguous().clone()
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, parameter.requires_grad))
-    network = network_for(route, model, NextToken(), pair).eval()
+    network = network_for(route, model, Criterion(NextToken()), pair).eval()
     rows = [batch_of(pair.rank)] if way == "ep" else [batch_of(0), batch_of(1)]
     network({name: torch.cat([row[name] for row in rows]) for name in rows[0]}, None, 1.0).loss_sum.backward()
 

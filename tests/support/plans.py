@@ -20,6 +20,6 @@ def plan_for(*overrides):
 
 
 def ask_in_this_process(*question):
-    from trainyard_plugins.models.hf.survey import answer
+    from trainyard_plugins.models.hf.survey.answer import answer
 
     return answer(*question)

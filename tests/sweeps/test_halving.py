@@ -183,7 +183,7 @@ def answer(*words):
     return json.loads(succeeded(trainyard("sweep", *words, "--json")).stdout)
 
 
-def standing(result):
+def states(result):
     return {point["values"]["optimizer.lr"]: (point["state"], point["step"]) for point in result["points"]}
 
 
@@ -194,7 +194,7 @@ def test_a_point_that_pauses_learns_as_an_unbroken_run_and_one_that_diverges_sto
     result = answer(*words, "sweep.prune=halving")
 
     best, diverged = result["points"]
-    assert standing(result) == {"0.0003": ("finished", 12), "1e+30": ("pruned", 4)}
+    assert states(result) == {"0.0003": ("finished", 12), "1e+30": ("pruned", 4)}
     assert diverged["pruned"] == "diverged at step 4"
     assert "Resuming after step 6" in (tmp_path / "points" / best["name"] / "logs/launcher.log").read_text()
     assert losses(best["dir"]) == pytest.approx(unbroken_losses(), rel=1e-5)
@@ -208,9 +208,9 @@ def test_held_out_data_decides_on_two_ranks_and_a_widened_sweep_decides_again(tm
     first = answer(*words, "optimizer.lr=1e-6,1e-4")
     second = answer(*words, "optimizer.lr=1e-6,1e-4,1e-2")
 
-    assert standing(first) == {"0.0001": ("finished", 12), "1e-06": ("pruned", 6)}
+    assert states(first) == {"0.0001": ("finished", 12), "1e-06": ("pruned", 6)}
     assert [record["step"] for record in metrics(first["points"][0]["dir"]) if "eval_loss" in record] == [6, 12]
-    assert standing(second) == standing(first) | {"0.01": ("finished", 12)}
+    assert states(second) == states(first) | {"0.01": ("finished", 12)}
 
 
 @pytest.mark.matrix
@@ -225,7 +225,7 @@ def test_nine_rates_on_the_default_model_in_half_the_steps(tmp_path, start):
     shuffled = sweep(random.Random(0).sample(rising, 9), "shuffled", "halving")
     whole = sweep(rising, "rising", "none")
 
-    assert standing(pruned) == standing(shuffled)
+    assert states(pruned) == states(shuffled)
     assert whole["counts"] == {"finished": 9}
     assert pruned["points"][0]["name"] in [point["name"] for point in whole["points"][:2]]
     assert 2 * sum(point["step"] for point in pruned["points"]) <= sum(point["step"] for point in whole["points"])

@@ -14,7 +14,7 @@ from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
 from trainyard.resolver.checker import Checker
 from trainyard_plugins.export.tokenizer import byte_tokenizer
-from trainyard_plugins.training.course import is_due
+from trainyard_plugins.training.intervals import is_due
 from trainyard_plugins.training.sampling import Sampler
 from trainyard_plugins.training.trainer import Trainer
 

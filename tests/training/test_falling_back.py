@@ -13,7 +13,8 @@ from tests.support.plans import SMALL, plan_for
 from tests.support.scene import SHORT, unbroken_losses
 from trainyard.config.overrides import format_changes
 from trainyard.config.schema import CHOSEN_LAYOUT_KEYS
-from trainyard.launch.start import check_and_prepare, launch
+from trainyard.jobs.train import launch
+from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
 from trainyard.resolver.checker import Checker
 

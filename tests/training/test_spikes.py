@@ -9,7 +9,7 @@ from tests.support.commands import losses, metrics, succeeded, trainyard
 from tests.support.plans import SMALL
 from trainyard.runs.skips import batch_number
 from trainyard_plugins.data.order import batch_indices
-from trainyard_plugins.training.recent import Recent
+from trainyard_plugins.training.spike_detector import SpikeDetector
 
 ROWS, BATCH, POISONED, STEPS = 400, 4, 45, 60
 # Plain SGD without clipping, so that one bad batch does harm.
@@ -18,7 +18,7 @@ RUN += ["optimizer=sgd", "optimizer.lr=0.3", "optimizer.momentum=0.9", "clipping
 
 
 def spikes_in(losses, norms):
-    recent = Recent()
+    recent = SpikeDetector()
     records = ({"loss": loss, "grad_norm": norm, "skipped": False} for loss, norm in zip(losses, norms, strict=True))
     return [step for step, record in enumerate(records) if recent.add(record)]
 

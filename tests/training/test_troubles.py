@@ -12,7 +12,7 @@ from tests.support.commands import losses, succeeded, trainyard
 from tests.support.plans import SMALL, plan_for
 from tests.support.scene import PATIENCE
 from trainyard.config.overrides import format_changes
-from trainyard.resolver.leaner import estimated_bytes, leaner_changes
+from trainyard.resolver.layouts.saving_memory import estimated_bytes, memory_saving_changes
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.hangs import HangNote, describe_hang, write_note
 
@@ -109,7 +109,7 @@ def test_the_leaner_settings_pass_the_check_and_need_less(asked, changed):
     words = f"{LLAMA} {H100S} {PLAIN} batch.global_size=32 {asked}"
     draft = check(words).draft
 
-    changes = leaner_changes(draft)
+    changes = memory_saving_changes(draft)
     leaner = check(words, *format_changes(changes))
 
     assert changed in changes

@@ -6,7 +6,7 @@ from tests.support.hf_models import save_model, tiny_config
 from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
 from trainyard import check
-from trainyard.resolver.shrink import shrink
+from trainyard.planner.scale_down import scale_down
 from trainyard_plugins.verification.verdict import verify
 
 CHAT = ["data=chat", f"data.path={__file__.replace('verification/test_hugging_face.py', 'support/chat.jsonl')}"]
@@ -30,7 +30,7 @@ def test_a_large_model_is_shrunk_from_its_config_alone(family, more, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     asked = ["model=hf", f"model.path={folder}", "model.pretrained=false", *CHAT, "cluster.procs_per_node=2", more]
 
-    overrides, remarks = shrink(check(asked).draft, tmp_path)
+    overrides, remarks = scale_down(check(asked).draft, tmp_path)
 
     assert remarks[0].startswith("The model is shrunk")
     assert_verified(*asked, *overrides)

@@ -9,10 +9,10 @@ from typing import Any
 from trainyard.cli import check
 from trainyard.cli.evaluated_run import as_trained, from_here, keys_of_run, other_files
 from trainyard.cli.export import find_run
-from trainyard.cli.local_job import run_ranks, strict
-from trainyard.cli.options import add_config_options, make_checker, print_json, run_folder
+from trainyard.cli.options import add_config_options, make_checker, print_json
 from trainyard.config.overrides import format_changes, merge_overrides, override_name
 from trainyard.errors import Refused
+from trainyard.launch.local_job import run_ranks, strict
 from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
 from trainyard.resolver.render import finding_lines, uses_colour
@@ -27,9 +27,7 @@ _NO_TRAINING |= {"train.compile": False}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "what", type=run_folder, metavar="RUN-or-MODEL", help="a run folder or checkpoint, or a model as in model.path"
-    )
+    parser.add_argument("what", metavar="RUN-or-MODEL", help="a run folder or checkpoint, or a model as in model.path")
     add_config_options(parser)
     parser.add_argument("--best", action="store_true", help="the run's checkpoint with the lowest held-out loss")
 
@@ -80,7 +78,7 @@ def _evaluate(arguments: Namespace, changes: dict[str, Any], of_run: tuple[Plan,
     if report.plan.config.cluster.kind != "local":
         raise Refused("`trainyard eval` runs on this machine. Leave out the cluster.")
     plan = as_trained(of_run[0], report.plan, typed) if of_run else report.plan
-    if not of_run and plan.config.task.is_reward and not _has_scores(report):
+    if not of_run and plan.config.task.has_score_head and not _has_scores(report):
         raise Refused(f"{arguments.what} has no score layer, so its rewards would be random. Name a reward model.")
     about_data = [finding for finding in report.warnings if finding.keys and finding.keys[0].startswith("data.")]
     for finding in about_data:

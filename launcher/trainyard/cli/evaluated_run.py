@@ -9,9 +9,9 @@ from typing import Any
 from trainyard.config.overrides import format_value, override_name, parse_text_override
 from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
+from trainyard.migrations import FIXED_DEFAULTS
 from trainyard.plan import Plan
 from trainyard.plan.data import CACHE_FORMAT, read_prepared
-from trainyard.plan.migration import FIXED_DEFAULTS
 from trainyard.runs.basis import Basis, Named, Part, needs_start, other_model
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts
@@ -60,7 +60,7 @@ def _of_the_basis(plan: Plan) -> dict[str, Any]:
     """Returns the keys that lead to the run's own copies, of what has changed or may have been pruned."""
     config, basis, named = plan.config, Basis(plan.config.run.dir or ""), Named.of(plan.config)
     changes = {key: basis.trusted(part, named) for part, key in _COPIED_KEYS.items() if basis.change(part, named)}
-    if config.lora.init_from and not config.task.needs_reference:  # the checkpoint has all of it
+    if config.lora.init_from and not config.task.requires.reference:  # the checkpoint has all of it
         changes["lora.init_from"] = None
     if starts := kept_starts(basis.run.path):
         changes["train.init_from"] = str(starts[0])

@@ -3,7 +3,7 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 
-from trainyard.cli.options import add_json_option, print_json, run_folder
+from trainyard.cli.options import add_json_option, print_json
 from trainyard.config.schema import changed_config
 from trainyard.errors import Refused
 from trainyard.plan import Plan
@@ -14,7 +14,7 @@ from trainyard.versions import install_command, installed
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=run_folder, metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")

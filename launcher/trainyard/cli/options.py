@@ -1,16 +1,11 @@
 """The options that every command with a config shares."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
 from typing import Any
 
-from trainyard.config.overrides import parse_override
 from trainyard.config.tree import ConfigTree
-from trainyard.errors import Refused
 from trainyard.resolver.checker import Checker
-from trainyard.runs.former_names import is_former_folder
 
 EXAMPLES = """examples:
   trainyard train precision=bf16 cluster.procs_per_node=2 sharding.stage=2
@@ -24,18 +19,15 @@ def groups_and_examples() -> str:
     return f"groups (choose with group=option; set any key with key=value):\n{groups}\n\n{EXAMPLES}"
 
 
-def run_folder(typed: str) -> str:
-    """Reads the argument RUN. It leads to the same folder as run.dir does."""
-    with suppress(Refused):
-        number = parse_override(f"run.dir={typed}").value()
-        if isinstance(number, int | float) and is_former_folder(str(number), typed):
-            print(f"warning: an earlier release read {typed} as {number}, so that folder is used.", file=sys.stderr)
-            return str(number)
-    return typed
-
-
 def add_json_option(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+
+
+def add_job_options(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder of a run, a sweep, or one of its points")
+    for name in ("context", "namespace"):
+        parser.add_argument(f"--{name}", help=f"the cluster.{name} of a job that another machine submitted")
+    add_json_option(parser)
 
 
 def add_config_options(parser: ArgumentParser) -> None:

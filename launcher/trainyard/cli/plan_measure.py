@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainyard.cli.options import command_words, make_checker, print_json
-from trainyard.cli.plan_table import Listed, layout_json, table
 from trainyard.config.overrides import merge_overrides
 from trainyard.errors import Refused, RunFailed
-from trainyard.launch.measuring import Measurement, measure, remove_trial, trial_folder
+from trainyard.planner.measuring import Measurement, measure, remove_trial, trial_folder
+from trainyard.planner.table import Listed, layout_json, table
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.fitting import Measured, fit
 from trainyard.resolver.estimates.hardware import Hardware, assumed_hardware
@@ -45,7 +45,7 @@ def measure_layouts(layouts: Sequence[Listed], draft: Draft, overrides: list[str
         )
         return 0
     print(f"Layouts on {draft.world_size} x {hardware.gpu.name}, by their measured time:\n")
-    print("\n".join(table([trial.listed for trial in trials], [_cells(trial.found, draft) for trial in trials])))
+    print(table([trial.listed for trial in trials], [_cells(trial.found, draft) for trial in trials]))
     for trial in trials[len(timed) :]:
         print(f"\n{shlex.join(trial.listed.overrides) or 'The layout as it is'}: {trial.found.error}")
     command = shlex.join(["trainyard", "train", *command_words(arguments)[2:], *trials[0].overrides])

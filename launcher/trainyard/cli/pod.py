@@ -1,4 +1,4 @@
-"""The command of each pod of a Kubernetes Job."""
+"""What each node of a remote job runs."""
 
 import sys
 
@@ -9,11 +9,11 @@ def main() -> int:
     signals: list[int] = []
     # Before the imports, as the first process of a container drops a signal that it has no handler for.
     with on_stop_signals(signals.append):
-        from trainyard.cli.pod_work import work
+        from trainyard.jobs.handle import remote_scheduler
         from trainyard.launch.output import best_effort_output
 
         with best_effort_output():
-            return work(signals)
+            return remote_scheduler().work(signals)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,31 @@
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from contextlib import suppress
 
-from trainyard.cli.options import add_json_option, print_json, run_folder
-from trainyard.cli.remote import add_place_options, named_job
-from trainyard.launch.remote import RemoteJob
-from trainyard.launch.status import RunStatus, observe, open_run
-from trainyard.runs.folder import holds_sweep
+from trainyard.cli.options import add_job_options, print_json
+from trainyard.jobs.handle import JobHandle
+from trainyard.jobs.in_folder import open_job
+from trainyard.launch.status import RunStatus
+from trainyard.sweeps.folder import SweepFolder
+from trainyard.sweeps.results import SweepResult
+from trainyard.sweeps.tables import print_results, write_results
 
-
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=run_folder, metavar="RUN", help="the folder of a run or a sweep")
-    add_place_options(parser)
-    add_json_option(parser)
+configure = add_job_options
 
 
 def run(arguments: Namespace) -> int:
-    return show(arguments, named_job(arguments))
+    return show(open_job(arguments.run, arguments.context, arguments.namespace), arguments)
 
 
-def show(arguments: Namespace, job: RemoteJob | None) -> int:
-    if job.seen.is_sweep if job else holds_sweep(arguments.run):
-        return _show_sweep(arguments, job)
-    status = job.run_status() if job else observe([open_run(arguments.run)])[0]
+def show(job: JobHandle, arguments: Namespace) -> int:
+    status = job.status
+    if isinstance(status, SweepResult) and job.sees_folder and not status.under_way:
+        with suppress(OSError):  # a sweep that was killed left none; another user's folder cannot take them
+            write_results(status, SweepFolder(job.directory))
     if arguments.json:
         print_json(status.to_json())
+    elif isinstance(status, SweepResult):
+        print_results(status, sys.stdout)
     else:
         print("\n".join(f"{name:10} {text}" for name, text in _rows(status) if text))
     return 0
@@ -40,21 +41,3 @@ def _rows(status: RunStatus) -> list[tuple[str, object]]:
         ("restarts", status.restarts),
         ("error", status.error),
     ]
-
-
-def _show_sweep(arguments: Namespace, job: RemoteJob | None) -> int:
-    from trainyard.sweeps.folder import SweepFolder
-    from trainyard.sweeps.remote import sweep_result
-    from trainyard.sweeps.results import collect
-    from trainyard.sweeps.tables import print_results, write_results
-
-    folder = SweepFolder(arguments.run)
-    result = sweep_result(job) if job else collect(folder)
-    if not result.under_way and (job is None or job.has_filled_folder):
-        with suppress(OSError):  # a sweep that was killed left none; another user's folder cannot take them
-            write_results(result, folder)
-    if arguments.json:
-        print_json(result.to_json())
-    else:
-        print_results(result, sys.stdout)
-    return 0

@@ -3,14 +3,15 @@ from argparse import ArgumentParser, Namespace
 
 from trainyard.cli import check
 from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
+from trainyard.jobs.train import launch
 from trainyard.launch.output import best_effort_output
-from trainyard.launch.start import check_for_launch, launch
+from trainyard.launch.start import check_for_launch
 from trainyard.resolver.render import print_report
 
 
 def configure(parser: ArgumentParser) -> None:
     add_config_options(parser)
-    parser.add_argument("--wait", action="store_true", help="on Slurm or Kubernetes: follow the job to its end")
+    parser.add_argument("--wait", action="store_true", help="follow a queued job to its end")
     parser.add_argument("--multirun", "-m", action="store_true", help="the same as `trainyard sweep`")
 
 

@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from trainyard.cli import check
-from trainyard.cli.local_job import run_ranks, strict
 from trainyard.cli.options import add_config_options, command_words, make_checker, print_json
+from trainyard.launch.local_job import run_ranks, strict
 from trainyard.launch.start import check_and_prepare
+from trainyard.planner.scale_down import scale_down
 from trainyard.resolver.choices.sequences import awaits_lengths
 from trainyard.resolver.render import print_report
-from trainyard.resolver.shrink import shrink
 from trainyard.runs.folder import RunFolder
 
 JOB = "trainyard_plugins.verification.verdict:job"
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
         check.show(checker.check(arguments.overrides), arguments)
         return 2
     with TemporaryDirectory(prefix="trainyard-verify-") as scratch:
-        overrides, remarks = shrink(report.draft, Path(scratch))
+        overrides, remarks = scale_down(report.draft, Path(scratch))
         report = check_and_prepare(make_checker(arguments, launching=True), [*arguments.overrides, *overrides])
         report.findings = report.errors  # the rest would be about our own overrides
         if report.plan is None:

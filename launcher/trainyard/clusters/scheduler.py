@@ -1,4 +1,4 @@
-"""A cluster with a queue. Runs and sweeps reach the queue only through these classes, and that in remote.py."""
+"""A cluster with a queue. Runs and sweeps reach the queue only through these classes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

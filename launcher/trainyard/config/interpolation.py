@@ -48,10 +48,8 @@ class Interpolator:
         values: Mapping[str, Any],
         literal: Callable[[str], bool] = lambda name: False,
         now: datetime | None = None,
-        as_typed: bool = True,
     ) -> None:
-        """Without `as_typed`, a resolver's default that looks like a number is read as one, as Hydra does."""
-        self.values, self.literal, self.now, self.as_typed = values, literal, now, as_typed
+        self.values, self.literal, self.now = values, literal, now
         self.from_environment: dict[str, set[str]] = {}  # key -> the variables that it reads
         self.unset: set[str] = set()  # the keys that were read, and have no value but the schema's
         self._done: dict[str, Any] = {}
@@ -126,7 +124,7 @@ class Interpolator:
     def _call(self, name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
         if name not in RESOLVERS or not 1 <= len(args) <= (2 if name in ("oc.env", "oc.select") else 1):
             raise Unresolved(f"${{{name}:...}} is not one of {', '.join(RESOLVERS)} with its arguments")
-        if self.as_typed and name != "oc.decode" and holds_text(self._open[-1]):
+        if name != "oc.decode" and holds_text(self._open[-1]):
             args = tuple(map(_as_typed, args, args_str))
         first = str(args[0])
         if name == "now":

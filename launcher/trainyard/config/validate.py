@@ -23,7 +23,6 @@ class Validated:
     references: dict[str, Any] = field(default_factory=dict)  # as written, for values from the environment
     variables: dict[str, set[str]] = field(default_factory=dict)  # the environment variables that each one reads
     hydra_settings: list[str] = field(default_factory=list)  # those that are harmless
-    former_folders: dict[str, str] = field(default_factory=dict)  # keys that lead to one, with the name as typed
     given: set[str] = field(default_factory=set)  # the keys that the user set, whether valid or not
     referred_to: set[str] = field(default_factory=set)  # unset keys that an interpolation reads
     chosen: dict[str, str] = field(default_factory=dict)  # the keys that Trainyard chose, each with its reason
@@ -40,14 +39,12 @@ class Validated:
         return self.settings.values.get(name, self.settings.choices.get(name))
 
 
-def validate(settings: Settings, as_typed: bool = True) -> Validated:
-    """Without `as_typed`, text that looks like a number is read as one, as Hydra does."""
+def validate(settings: Settings) -> Validated:
     result = Validated(settings)
     given = {name: value for name, value in settings.values.items() if value is not None or name not in CHOSEN_KEYS}
-    if as_typed:
-        given |= {name: settings.as_typed(name) for name in given if holds_text(name)}
+    given |= {name: settings.as_typed(name) for name in given if holds_text(name)}
     raw = _by_key(given, result)
-    interpolator = Interpolator(given | raw, now=settings.now, as_typed=as_typed)
+    interpolator = Interpolator(given | raw, now=settings.now)
     values = {}
     for name, value in raw.items():
         key = KEYS[name]

@@ -16,7 +16,7 @@ from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
 
 CLIENTS = {"slurm": "sbatch", "kubernetes": "kubectl", "ssh": "ssh"}
-ORDER_VARIABLE = "TRAINYARD_ORDER"  # set in the pods of a Kubernetes job
+SUBMISSION_VARIABLE = "TRAINYARD_ORDER"  # set in the pods of a Kubernetes job
 _COUNTS_MEMORY = re.compile(r"^(SelectTypeParameters\s*=.*_MEMORY|DefMemPer\w+\s*=\s*[1-9])", re.MULTILINE)
 _HOSTFILE_LINE = re.compile(r"(\S+)(?:\s+slots=([1-9]\d{0,5}))?")
 
@@ -41,7 +41,7 @@ class ClusterFacts:
 
 
 def gather_cluster(kind: str, hosts: tuple[str, ...], hostfile: str | None) -> ClusterFacts:
-    client = None if ORDER_VARIABLE in os.environ else CLIENTS.get(kind)
+    client = None if SUBMISSION_VARIABLE in os.environ else CLIENTS.get(kind)
     try:
         found, problem = _read_hosts(hosts, hostfile) if kind == "ssh" else (), None
     except Refused as error:

@@ -1,9 +1,9 @@
 """Brings models and tokenizers from the hub into its cache. What is there already needs no network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from trainyard.errors import Refused
 from trainyard.host.hub import cached_snapshot, split_revision
@@ -48,20 +48,13 @@ def download_model(name: str, cache: Path, with_weights: bool = True) -> Path:
     snapshot = cached_snapshot(name, cache)
     if snapshot and holds_model(snapshot, with_weights):
         return snapshot
-    with _explained(name, cache):
-        from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
-
-        # The weights must be of the revision whose config was checked.
-        name, revision = split_revision(name)
-        revision = snapshot.name if snapshot else revision
-        folder = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent
+    with _on_the_hub(name, cache) as published:
+        leader = leading_file(published)
+        if with_weights and leader is None:
+            raise no_weights(name)
+        folder = _fetch(name, cache, ["config.json", leader] if leader and with_weights else ["config.json"])
         if with_weights:
-            leader = leading_file(list_repo_files(name, revision=folder.name))
-            if leader is None:
-                raise no_weights(name)
-            hf_hub_download(name, leader, revision=folder.name, cache_dir=cache)
-            if shards := [str(file.relative_to(folder)) for file in weights_in(folder) if not file.is_file()]:
-                snapshot_download(name, revision=folder.name, cache_dir=cache, allow_patterns=shards)
+            _fetch(name, cache, [str(file.relative_to(folder)) for file in weights_in(folder)])
     if not holds_model(folder, with_weights):
         raise Refused(f"{name} lacks a shard that its index names. Name a whole model in model.path.")
     return folder
@@ -71,22 +64,30 @@ def download_tokenizer(name: str, cache: Path) -> None:
     snapshot = cached_snapshot(name, cache)
     if snapshot and any((snapshot / file).is_file() for file in VOCABULARIES):
         return
-    with _explained(name, cache):
-        from huggingface_hub import hf_hub_download, list_repo_files
+    with _on_the_hub(name, cache):
+        _fetch(name, cache, _TOKENIZER_SETTINGS)
+        _fetch(name, cache, VOCABULARIES)  # last, so that a download that was cut short is not taken for a whole one
 
-        name, revision = split_revision(name)
-        revision = snapshot.name if snapshot else revision
-        published = list_repo_files(name, revision=revision)
-        settings = [file for file in published if any(fnmatch(file, pattern) for pattern in _TOKENIZER_SETTINGS)]
-        # The vocabularies come last, so that a download that was cut short is not taken for a whole one.
-        for file in (*settings, *(file for file in VOCABULARIES if file in published)):
-            hf_hub_download(name, file, revision=revision, cache_dir=cache)
+
+def _fetch(name: str, cache: Path, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(**_pinned(name, cache), cache_dir=cache, allow_patterns=list(patterns)))
+
+
+def _pinned(name: str, cache: Path) -> dict[str, Any]:
+    """All files must be of the commit whose config was checked, which is the one in the cache."""
+    (repository, revision), snapshot = split_revision(name), cached_snapshot(name, cache)
+    return {"repo_id": repository, "revision": snapshot.name if snapshot else revision}
 
 
 @contextmanager
-def _explained(name: str, cache: Path) -> Iterator[None]:
+def _on_the_hub(name: str, cache: Path) -> Iterator[list[str]]:
+    """Gives the names of the repository's files, and explains a failure of the hub."""
     try:
-        yield
+        from huggingface_hub import list_repo_files
+
+        yield list_repo_files(**_pinned(name, cache))
     except Refused:
         raise
     except Exception as error:  # the client's own transport errors have no common base

@@ -10,8 +10,8 @@ from trainyard.config.schema import KEYS, Config, build_config, changed_config
 from trainyard.config.sections.cluster import LEAST_SAVE_AHEAD_SECONDS
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import Refused
+from trainyard.migrations import migrated_plan
 from trainyard.plan.data import PreparedData
-from trainyard.plan.migration import migrated_plan
 from trainyard.plan.shape import Shape
 from trainyard.storage import read_json, write_json
 
@@ -70,12 +70,12 @@ class Plan:
     estimated_bytes: int | None = None  # of tensors on the fullest device
     estimated_step_seconds: float | None = None
     keeps_result: bool = True  # false for a run that is only timed, which writes no last checkpoint
-    leaner: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
+    memory_fix: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
     pause_step: int | None = None  # for a point of a pruned sweep, which also stops once it has diverged
     chosen: dict[str, str] = field(default_factory=dict)  # the keys that the user left unset, each with its reason
     reads_weights_again: bool = False  # those at model.path, which its checkpoints do not replace
     roles_by_shape: bool = False  # the run began when every parameter of two dimensions counted as a matrix
-    fallbacks: list[dict[str, Any]] = field(default_factory=list)  # ever leaner layouts, for `in_next_layout`
+    fallbacks: list[dict[str, Any]] = field(default_factory=list)  # layouts in ever less memory, for `in_next_layout`
 
     @property
     def longest_silence(self) -> int:

@@ -17,19 +17,19 @@ CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "b
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adapter:
+class PeftAdapter:
     problem: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)  # by key, without PREFIX
     whole: dict[str, str] = field(default_factory=dict)  # a digest of each tensor that is no adapter's matrix
 
 
-def gather_adapter(name: str) -> Adapter:
+def gather_adapter(name: str) -> PeftAdapter:
     try:
         folder = Path(name).expanduser()
         for file in (CONFIG, WEIGHTS):
             if not (folder / file).is_file():
-                return Adapter(
+                return PeftAdapter(
                     problem=f"There is no {folder / file}. Name a folder that PEFT's save_pretrained or `trainyard "
                     "export --adapter` wrote. `hf download NAME --local-dir FOLDER` fetches one from the hub."
                 )
@@ -38,8 +38,10 @@ def gather_adapter(name: str) -> Adapter:
             shapes = {key.removeprefix(PREFIX): weights.get_slice(key).get_shape() for key in weights.offset_keys()}
         whole = {key: _digest(folder / WEIGHTS, key) for key in shapes if ".lora_" not in key}
     except (OSError, RuntimeError, ValueError, TypeError, SafetensorError, Refused) as error:
-        return Adapter(problem=f"The adapter in {name} cannot be read: {str(error)[:200]}. Copy or download it again.")
-    return Adapter(config=config, shapes=shapes, whole=whole)
+        return PeftAdapter(
+            problem=f"The adapter in {name} cannot be read: {str(error)[:200]}. Copy or download it again."
+        )
+    return PeftAdapter(config=config, shapes=shapes, whole=whole)
 
 
 def _within_text_side(name: str) -> str:
@@ -53,7 +55,7 @@ def adapter_keys(keys: Collection[str], names: Collection[str], aliases: Mapping
     return {key: ours[_within_text_side(key)] for key in keys if ours.get(_within_text_side(key)) in names}
 
 
-def untied_in(adapter: Adapter, aliases: Mapping[str, str]) -> tuple[str, str] | None:
+def untied_in(adapter: PeftAdapter, aliases: Mapping[str, str]) -> tuple[str, str] | None:
     """Returns two parameters that the model ties, and that have different values under the adapter."""
     keys = {_within_text_side(key): digest for key, digest in adapter.whole.items()}
     for tied in aliases.items():
@@ -74,7 +76,9 @@ def _digest(file: Path, key: str) -> str:
         return hashlib.sha256(stream.read(end - start)).hexdigest()
 
 
-def adapter_mismatch(adapter: Adapter, shapes: Mapping[str, Sequence[int]], aliases: Mapping[str, str]) -> str | None:
+def adapter_mismatch(
+    adapter: PeftAdapter, shapes: Mapping[str, Sequence[int]], aliases: Mapping[str, str]
+) -> str | None:
     """Says how the adapter's tensors differ from those that a run trains."""
     names = adapter_keys(adapter.shapes, shapes, aliases)
     for key, shape in adapter.shapes.items():

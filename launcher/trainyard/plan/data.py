@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused, did_you_mean
 from trainyard.host.hub import HUB_NAME, cached_config, dataset_commit, gather_repository, split_revision
+from trainyard.migrations import FORMAT_2, FORMAT_3, cache_description
 from trainyard.plan.data_files import (
     COMPRESSED,
     file_format,
@@ -21,7 +22,6 @@ from trainyard.plan.data_files import (
     try_reading,
     walk,
 )
-from trainyard.plan.migration import as_in_cache_names
 from trainyard.plan.splits import declares_files
 from trainyard.plan.token_files import index_path, stated_dtype
 from trainyard.storage import cache_root, content_checksum, file_checksum, read_json_if_intact
@@ -29,12 +29,6 @@ from trainyard.versions import installed
 
 SAMPLE = Path(__file__).parents[1] / "sample.txt"
 CACHE_FORMAT = 4
-# No new run uses an earlier format's folders, as each misread some files. A run goes on with its own of format 3.
-RESUMED_FORMAT, EARLIER_FORMAT = 3, 2
-_KEYS_ADDED_SINCE = (
-    ", split_turns=False, added_tokens=(), quoted=None, as_chat=False, "
-    "dataset=None, subset=None, revision=None, split='train', eval_split=None, max_records=None"
-)
 SUMMARY, TRAIN_ROWS, HELD_OUT_ROWS = "summary.json", "train.bin", "held_out.bin"
 PLAIN_TEMPLATE = "plain"
 _HOLD_A_TEMPLATE = ("chat_template.jinja", "tokenizer_config.json")
@@ -52,7 +46,7 @@ class PreparedData:
     stop_tokens: list[int] = field(default_factory=list, hash=False)  # those that end the assistant's turns
     pad_token: int | None = None  # for pairs: a reward is read at the last token that is not this one
     revision: str | None = None  # the commit of data.dataset on the hub
-    format: int = EARLIER_FORMAT  # which stored no number
+    format: int = FORMAT_2
 
 
 class Notice(StrEnum):
@@ -208,16 +202,14 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: Runs
     stamps = [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))]
     bare_tokens = [file for file in (*files, *held_out) if file_format(file) == "bin"]
     indices = file_stamps(filter(Path.is_file, map(index_path, bare_tokens)))
-    keys, version = (
-        replace(data, cache_dir=None, allow_missing=()),
-        _tokenizer_version(tokenizer, tokenizer_folder, False),
-    )
+    keys, version = replace(data, cache_dir=None, allow_missing=()), _tokenizer_version(tokenizer, tokenizer_folder)
 
     def name_for(**changes: Any) -> str:
         asked = replace(keys, revision=commit or data.revision, **changes)
         return _folder_name(ascii((CACHE_FORMAT, asked, stamps, indices, version)))
 
-    earlier_names = _earlier_names(keys, stamps, _tokenizer_version(tokenizer, tokenizer_folder, True))
+    with_name = version if isinstance(version, str) else (tokenizer, *version[1:])
+    earlier_names = tuple(_folder_name(cache_description(old, keys, stamps, with_name)) for old in (FORMAT_3, FORMAT_2))
     is_runs_own = own.cache_name == earlier_names[0] and read_prepared(root / earlier_names[0])
     folder = root / (earlier_names[0] if is_runs_own else name_for())
     lengths_file = root / f"{name_for(seq_len=0, overlong='refuse')}.lengths.json"
@@ -246,13 +238,6 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: Runs
     )
 
 
-def _earlier_names(keys: Data, stamps: object, version: object) -> tuple[str, str]:
-    resumed, earlier = (
-        as_in_cache_names(ascii((number, (keys, stamps, version)))) for number in (RESUMED_FORMAT, EARLIER_FORMAT)
-    )
-    return _folder_name(resumed), _folder_name(earlier.replace(_KEYS_ADDED_SINCE, ""))
-
-
 def _read_lengths(path: Path) -> Lengths | None:
     stored = read_json_if_intact(path) or {}
     return Lengths(**stored) if stored.pop("checksum", None) == content_checksum(stored) else None
@@ -265,7 +250,7 @@ def _folder_name(description: str) -> str:
 def earlier_format_name(stored_plan: Mapping[str, Any]) -> str | None:
     """Returns the name of a stored Plan's cache folder, if its tokens were prepared in an earlier format."""
     prepared = stored_plan.get("data")
-    if not prepared or prepared.get("format", EARLIER_FORMAT) == CACHE_FORMAT:
+    if not prepared or prepared.get("format", FORMAT_2) == CACHE_FORMAT:
         return None
     return Path(prepared["folder"]).name
 
@@ -284,8 +269,8 @@ def read_prepared(folder: Path) -> tuple[PreparedData, tuple[RecordCounts, ...]]
 
 
 def _is_undamaged(folder: Path, summary: dict[str, Any]) -> bool:
-    """A larger cache is verified a row at a time, as it is read. EARLIER_FORMAT has no checksums."""
-    if summary["data"].get("format", EARLIER_FORMAT) == EARLIER_FORMAT:
+    """A larger cache is verified a row at a time, as it is read. Format 2 has no checksums."""
+    if summary["data"].get("format", FORMAT_2) == FORMAT_2:
         return True
     if summary.pop("checksum") != content_checksum(summary):
         return False
@@ -364,9 +349,9 @@ def _explain(error: Exception) -> str:
     return f"There is no file or folder {path}.{did_you_mean(path.name, set(neighbours) - {path.name})}"
 
 
-def _tokenizer_version(name: str, folder: Path | None, with_name: bool) -> object:
+def _tokenizer_version(name: str, folder: Path | None) -> str | tuple[object, ...]:
     if name == "bytes":
         return name
     # The path of a cached hub file holds its revision.
     files = file_stamps(sorted(filter(Path.is_file, folder.iterdir()))) if folder else str(cached_config(name))
-    return name if with_name or files == "None" else None, files, installed("transformers")
+    return name if files == "None" else None, files, installed("transformers")

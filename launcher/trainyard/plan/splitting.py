@@ -37,3 +37,20 @@ class Splitting:
     @property
     def narrowest(self) -> int | None:
         return min((cut.width for kind in self.blocks for cut in kind.cuts if cut.width), default=None)
+
+    def refusals(self, family: str, tp: int, ep: int, splits_stream: bool) -> dict[str, str]:
+        """Says why the model cannot be split so, by the key to change. The check and the ranks both ask."""
+        found = {}
+        if tp > 1 and self.tp_problem:
+            found["parallel.tp"] = f"This {family} model cannot be split by tp: {self.tp_problem}."
+        elif self.tp_divides % tp:
+            uneven = f"Some heads or layers of this model cannot be split evenly over {tp} ranks."
+            found["parallel.tp"] = f"{uneven} tp must divide {self.tp_divides}."
+        if splits_stream and self.sequence_problem:
+            cause = self.sequence_problem
+            found["parallel.sequence"] = f"The residual stream of this {family} model cannot be split: {cause}."
+        if ep > 1 and self.ep_problem:
+            found["parallel.ep"] = f"This {family} model cannot be split by ep: {self.ep_problem}."
+        elif self.experts % ep:
+            found["parallel.ep"] = f"{self.experts} experts cannot be shared evenly by {ep} ranks."
+        return found

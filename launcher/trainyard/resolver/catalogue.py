@@ -9,7 +9,7 @@ from trainyard.host.gpus import GPUS
 from trainyard.resolver.deepspeed.policy import TUNING
 from trainyard.resolver.findings import UNREADABLE
 from trainyard.resolver.rules.built_in import RULES
-from trainyard.resolver.rules.rule import Rule
+from trainyard.resolver.rules.rule import CheckRule
 
 BOUNDS = ("at_least", "above", "at_most", "below")
 # For keys whose type allows any text or mapping.
@@ -40,7 +40,7 @@ def key_entry(key: Key) -> dict[str, Any]:
     }
 
 
-def _rule_entry(rule: Rule) -> dict[str, Any]:
+def _rule_entry(rule: CheckRule) -> dict[str, Any]:
     return {
         "rule": rule.name,
         "description": " ".join(rule.reason.split()),

@@ -1,14 +1,12 @@
 """Overrides in, a report out: composes, validates, gathers facts, resolves and tries the fixes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from trainyard.config.compose import Composer
-from trainyard.config.interpolation import has_reference
 from trainyard.config.overrides import merge_overrides
 from trainyard.config.schema import Config
-from trainyard.config.settings import Origin, Settings
+from trainyard.config.settings import Origin
 from trainyard.config.validate import Validated, validate
 from trainyard.errors import Refused
 from trainyard.host.cluster import implied_by_hosts
@@ -17,34 +15,15 @@ from trainyard.resolver.choices import choose
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts import Facts, Gatherer
 from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
+from trainyard.resolver.layouts.micro_batch import derived_micro_size
 from trainyard.resolver.redacting import redact_findings
-from trainyard.resolver.remote import as_submitter
 from trainyard.resolver.repair import Repair
 from trainyard.resolver.report import Report
 from trainyard.resolver.resolve import Resolution, resolve
-from trainyard.runs.former_names import is_former_folder
+from trainyard.resolver.submitter import as_submitter
 
 FROM_HOSTS = Origin("from the hosts", by_user=False)
 CHOSEN = Origin("chosen", by_user=False)
-FOLDER_KEYS = ("run.dir", "train.init_from")
-
-
-def validate_with_folders(settings: Settings) -> Validated:
-    """Validates, and points each key that names a run at the folder in which an earlier release put that run."""
-    validated = validate(settings)
-    named = {name: settings.values[name] for name in FOLDER_KEYS if validated.config[name]}
-    suspects = [name for name, value in named.items() if not isinstance(value, str) or has_reference(value)]
-    if not suspects:
-        return validated
-    former = validate(settings, as_typed=False).config
-    typed = {name: validated.config[name] for name in suspects}
-    moved = {name: typed[name] for name in suspects if former[name] and is_former_folder(former[name], typed[name])}
-    if moved:
-        for name in moved:
-            settings.set(name, former[name].replace("${", "\\${"), settings.origin(name))
-        validated = validate(settings)
-        validated.former_folders = moved
-    return validated
 
 
 class Checker:
@@ -62,18 +41,18 @@ class Checker:
     def resolve(self, overrides: Sequence[str]) -> Resolution:
         """Resolves the config without trying fixes. Raises Refused for a file or override that cannot be read."""
         settings, unknown_options = self.composer.compose(overrides)
-        validated = validate_with_folders(settings)
+        validated = validate(settings)
         facts = self._facts(validated.config)
         implied = implied_by_hosts(validated.config, facts.cluster.hosts)
         if unset := {name: value for name, value in implied.items() if settings.values.get(name) is None}:
             for name, value in unset.items():
                 settings.set(name, value, FROM_HOSTS)
-            validated = replace(validate(settings), former_folders=validated.former_folders)
+            validated = validate(settings)
         draft = self._chosen(validated, facts, unknown_options)
         if read := {name for name in validated.referred_to if draft.config[name] != validated.config[name]}:
             for name in read:  # an interpolation must give the value in force
                 settings.set(name, draft.config[name], CHOSEN)
-            reasons, validated = draft.validated.chosen, validate_with_folders(settings)
+            reasons, validated = draft.validated.chosen, validate(settings)
             validated.chosen = {name: reasons[name] for name in read & reasons.keys()}
             draft = self._chosen(validated, self._facts(validated.config), unknown_options)
         resolution = resolve(draft)
@@ -87,7 +66,7 @@ class Checker:
         validated.unknown_keys[:0] = unknown_options
         for problem in unknown_options:  # the keys of that group cannot be judged without it
             validated.invalid.update(f"{group}.{leaf}" for group in problem.keys or () for leaf in ("kind", "dtype"))
-        return choose(Draft(validated, facts), self._facts)
+        return choose(Draft(validated, facts, derived_micro_size), self._facts)
 
     def check(self, overrides: Sequence[str]) -> Report:
         try:

@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -37,8 +37,12 @@ def divisors(number: int) -> list[int]:
 
 
 class Draft:
-    def __init__(self, validated: Validated, facts: Facts) -> None:
-        self.validated, self.config, self.facts = validated, validated.config, facts
+    def __init__(self, validated: Validated, facts: Facts, micro_sizer: Callable[["Draft", int], int]) -> None:
+        """`micro_sizer` derives the micro-batch from a rank's share of the global batch."""
+        self.validated, self.config, self.facts, self.micro_sizer = validated, validated.config, facts, micro_sizer
+
+    def with_facts(self, facts: Facts) -> "Draft":
+        return Draft(self.validated, facts, self.micro_sizer)
 
     def require(self, *keys: str) -> None:
         if not self.validated.invalid.isdisjoint(keys):
@@ -119,16 +123,13 @@ class Draft:
         asked, per_rank = self.config.batch, self.global_size // self.parallel.dp
         if per_rank == 0:
             raise Underivable
-        micro = asked.micro_size or (per_rank // asked.accumulation if asked.accumulation else self._micro(per_rank))
+        micro = asked.micro_size
+        if micro is None:
+            micro = per_rank // asked.accumulation if asked.accumulation else self.micro_sizer(self, per_rank)
         accumulation = asked.accumulation or per_rank // micro
         if micro * accumulation * self.parallel.dp != self.global_size:
             raise Underivable
         return BatchSizes(self.global_size, micro, accumulation)
-
-    def _micro(self, per_rank: int) -> int:
-        from trainyard.resolver.micro_batch import derived_micro_size  # the estimates import this module
-
-        return derived_micro_size(self, per_rank)
 
     @property
     def samples(self) -> int | None:
@@ -310,7 +311,7 @@ class Draft:
 
 def with_values(draft: Draft, values: Mapping[str, Any]) -> Draft:
     """Returns a changed draft, at far less cost than composing again. The values must be valid."""
-    return Draft(replace(draft.validated, config=changed_config(draft.config, values)), draft.facts)
+    return Draft(replace(draft.validated, config=changed_config(draft.config, values)), draft.facts, draft.micro_sizer)
 
 
 def with_choices(draft: Draft, values: Mapping[str, Any], reason: str) -> Draft:
@@ -319,4 +320,5 @@ def with_choices(draft: Draft, values: Mapping[str, Any], reason: str) -> Draft:
     if not taken:
         return draft
     chosen = draft.validated.chosen | dict.fromkeys(taken, reason)
-    return Draft(replace(draft.validated, config=changed_config(draft.config, taken), chosen=chosen), draft.facts)
+    validated = replace(draft.validated, config=changed_config(draft.config, taken), chosen=chosen)
+    return Draft(validated, draft.facts, draft.micro_sizer)

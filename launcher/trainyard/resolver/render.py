@@ -1,5 +1,6 @@
 """A report as text. It reads without colour, and ends with the next thing to type."""
 
+import io
 import os
 import shlex
 import sys
@@ -23,7 +24,7 @@ from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Finding
 from trainyard.resolver.repair import SPELLING_RULES
 from trainyard.resolver.report import Report, chosen_in_effect
-from trainyard.units import format_amount, format_bytes, format_seconds
+from trainyard.units import format_amount, format_bytes, format_seconds, format_table
 
 BAR_WIDTH, CHOSEN_WIDTH = 60, 100
 _COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
@@ -31,6 +32,12 @@ _COLOURS = {ERROR: "1;31", WARNING: "1;33", NOTE: "1;36"}
 
 def uses_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def report_text(report: Report, command: Sequence[str]) -> str:
+    text = io.StringIO()
+    print_report(report, command, text)
+    return text.getvalue()
 
 
 def finding_lines(finding: Finding, colour: bool = False) -> Iterator[str]:
@@ -42,9 +49,7 @@ def finding_lines(finding: Finding, colour: bool = False) -> Iterator[str]:
         for state in finding.states
         if state.value is not None or state.origin != "default"
     ]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-    for name, value, origin in rows:
-        yield f"    {name:{widths[0]}}  {value:{widths[1]}}  {origin}"
+    yield from (f"    {line}" for line in format_table(rows))
     if finding.fix:
         yield f"  fix: {shlex.join(finding.fix)}"
     yield ""

@@ -10,7 +10,7 @@ from trainyard.config.schema import KEYS
 from trainyard.errors import Refused
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, Finding
-from trainyard.resolver.job import keeps_job
+from trainyard.resolver.keeps_job import keeps_job
 from trainyard.resolver.resolve import Resolution
 
 MAX_TRIALS = 300

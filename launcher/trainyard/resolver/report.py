@@ -1,6 +1,5 @@
 """The result of a check, as the Python API returns it."""
 
-import io
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
@@ -57,14 +56,6 @@ class Report:
             "unchecked": [finding.rule for finding in self.unchecked],
             "plan": derived_values(self.draft) if self.draft else {},
         }
-
-    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
-        """A notebook shows what `trainyard check` prints."""
-        from trainyard.resolver.render import print_report  # which imports this module
-
-        text = io.StringIO()
-        print_report(self, ["trainyard", "check"], text)
-        printer.text(text.getvalue().rstrip())
 
 
 def _memory(draft: Draft) -> dict[str, int | None]:

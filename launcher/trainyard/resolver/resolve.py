@@ -11,14 +11,14 @@ from trainyard.plan.trainable import has_frozen_weights
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step_seconds
-from trainyard.resolver.fallbacks import fallbacks
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.job_needs import node_memory_gib, save_ahead_seconds
-from trainyard.resolver.leaner import estimated_bytes, leaner_changes
-from trainyard.resolver.remote import rules_left_to_the_job
+from trainyard.resolver.layouts.fallbacks import fallbacks
+from trainyard.resolver.layouts.saving_memory import estimated_bytes, memory_saving_changes
 from trainyard.resolver.rules.built_in import RULES
 from trainyard.resolver.rules.plugins import chosen_rules
-from trainyard.resolver.rules.rule import Rule
+from trainyard.resolver.rules.rule import CheckRule
+from trainyard.resolver.submitter import rules_left_to_the_job
 
 
 @dataclass
@@ -41,7 +41,7 @@ def resolve(draft: Draft) -> Resolution:
     return Resolution(draft, [finding for rule in rules for finding in _apply(rule, draft)])
 
 
-def _apply(rule: Rule, draft: Draft) -> Iterator[Finding]:
+def _apply(rule: CheckRule, draft: Draft) -> Iterator[Finding]:
     validated = draft.validated
     for problem in rule.problems(draft):
         keys = rule.keys if problem.keys is None else problem.keys
@@ -61,7 +61,7 @@ def _plan(draft: Draft) -> Plan:
     config, found, survey = draft.config, draft.facts.model, draft.facts.survey
     if found and found.commit and "model.revision" not in draft.validated.references:  # a branch may move
         config = changed_config(config, {"model.revision": found.commit})
-    is_partial = has_frozen_weights(config) or config.task.needs_reference or bool(survey and survey.untrained)
+    is_partial = has_frozen_weights(config) or config.task.requires.reference or bool(survey and survey.untrained)
     return Plan(
         config=config,
         reads_weights_again=bool(found and config.model.pretrained and is_partial),
@@ -95,20 +95,25 @@ def _of_layout(draft: Draft) -> dict[str, Any]:
         "deepspeed": deepspeed_config(draft),
         "estimated_bytes": estimated_bytes(draft),
         "estimated_step_seconds": estimated_step_seconds(draft),
-        "leaner": _advised_changes(draft) if draft.facts.launching else {},
+        "memory_fix": _advised_changes(draft) if draft.facts.launching else {},
     }
 
 
 def _stored_fallbacks(draft: Draft) -> list[dict[str, Any]]:
     return [
-        {"changes": changes, "parallel": asdict(leaner.parallel), "batch": asdict(leaner.batch), **_of_layout(leaner)}
-        for changes, leaner in fallbacks(draft)
+        {
+            "changes": changes,
+            "parallel": asdict(smaller.parallel),
+            "batch": asdict(smaller.batch),
+            **_of_layout(smaller),
+        }
+        for changes, smaller in fallbacks(draft)
     ]
 
 
 def _advised_changes(draft: Draft) -> dict[str, Any]:
     """What was chosen is named too, or it would be chosen again, and grow into the room that the changes make."""
-    changes = leaner_changes(draft)
+    changes = memory_saving_changes(draft)
     if not changes:
         return {}
     chosen = {name: draft.config[name] for name in CHOSEN_LAYOUT_KEYS if draft.was_chosen(name)}

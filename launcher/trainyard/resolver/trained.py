@@ -28,11 +28,11 @@ def own_tensors(config: Config, shape: Shape | None, survey: Survey | None) -> t
         tensors, aliases = decoder_tensors(shape), decoder_aliases(shape)
     elif config.model.is_hugging_face and survey:
         tensors, aliases = survey.trained, survey.aliases
-    return _with_score(config, shape, tensors), {} if config.task.is_reward else aliases
+    return _with_score(config, shape, tensors), {} if config.task.has_score_head else aliases
 
 
 def _with_score(config: Config, shape: Shape | None, tensors: Tensors) -> Tensors:
-    if tensors and shape and config.task.is_reward:
+    if tensors and shape and config.task.has_score_head:
         return {name: tensors[name] for name in without_output_layer(tensors)} | {SCORE: [1, shape.hidden]}
     return tensors
 

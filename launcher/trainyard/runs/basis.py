@@ -18,7 +18,7 @@ from trainyard.plan.trainable import has_frozen_weights
 from trainyard.runs.checkpoints import list_checkpoints
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts, link_starts, starting_layers
-from trainyard.storage import content_checksum, read_json_if_intact, write_json
+from trainyard.storage import content_checksum, drafting, read_json_if_intact, remove_drafts, write_json
 
 Part = Literal["model", "weights", "tokenizer", "template", "adapter"]
 COPIED: tuple[Part, ...] = ("model", "tokenizer", "template", "adapter")
@@ -42,7 +42,7 @@ class Named(NamedTuple):
             config.model.repository,
             None if tokenizer == "bytes" else tokenizer,
             template if config.data.has_messages and template != PLAIN_TEMPLATE else None,
-            config.lora.init_from if config.task.needs_reference else None,
+            config.lora.init_from if config.task.requires.reference else None,
             (hub_cache(os.environ), hub_cache({**os.environ, **config.cluster.env})),
         )
 
@@ -71,7 +71,7 @@ class Named(NamedTuple):
 
 def needs_start(config: Config) -> bool:
     """Says whether a run may read train.init_from again once it has a checkpoint of its own."""
-    return has_frozen_weights(config) or config.task.needs_reference or config.model.is_custom
+    return has_frozen_weights(config) or config.task.requires.reference or config.model.is_custom
 
 
 def keep_basis(plan: Plan, folder: RunFolder) -> None:
@@ -79,21 +79,20 @@ def keep_basis(plan: Plan, folder: RunFolder) -> None:
     has_begun = bool(list_checkpoints(folder.checkpoints))
     if folder.basis.is_dir() and has_begun:
         return
-    config, named, draft = plan.config, Named.of(plan.config), folder.basis.with_name(".basis")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    config, named = plan.config, Named.of(plan.config)
     record: dict[str, Any] = {"weights": digests(named.files("weights")) if plan.reads_weights_again else {}}
-    for part in COPIED:
-        files = named.files(part)
-        copies = {name: draft / part / name for name in files}
-        for name, file in files.items():
-            copies[name].parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copies[name])
-        record[part] = digests(copies)
-    record["starts"] = link_starts(_layers(config, has_begun) if needs_start(config) else [], draft)
-    write_json(draft / RECORD, record | {"checksum": content_checksum(record)})
-    shutil.rmtree(folder.basis, ignore_errors=True)
-    draft.rename(folder.basis)
+    remove_drafts(folder.basis)
+    with drafting(folder.basis) as draft:
+        draft.mkdir()
+        for part in COPIED:
+            files = named.files(part)
+            copies = {name: draft / part / name for name in files}
+            for name, file in files.items():
+                copies[name].parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copies[name])
+            record[part] = digests(copies)
+        record["starts"] = link_starts(_layers(config, has_begun) if needs_start(config) else [], draft)
+        write_json(draft / RECORD, record | {"checksum": content_checksum(record)})
 
 
 def _layers(config: Config, has_begun: bool) -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.errors import Refused
-from trainyard.storage import content_checksum, file_checksum, read_json
+from trainyard.storage import content_checksum, drafting, file_checksum, read_json
 
 REFERENCE = "reference.safetensors"  # in the run folder: the log-probabilities of the starting weights, for DPO
 MANIFEST = "manifest.json"
@@ -89,10 +89,8 @@ def find_checkpoint(source: Path) -> Path:
 
 
 def mark_best(checkpoint: Path) -> None:
-    link = checkpoint.with_name(f".{BEST}")
-    link.unlink(missing_ok=True)
-    link.symlink_to(checkpoint.name)
-    link.replace(checkpoint.with_name(BEST))
+    with drafting(checkpoint.with_name(BEST)) as link:
+        link.symlink_to(checkpoint.name)
 
 
 def prune(root: Path, keep: int) -> None:

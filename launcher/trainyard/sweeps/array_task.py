@@ -8,79 +8,64 @@ from trainyard.errors import Refused
 from trainyard.launch.batch_job import HANDOVER_SECONDS, run_in_job
 from trainyard.launch.output import open_log
 from trainyard.launch.start import write_plan
-from trainyard.launch.status import observe
 from trainyard.plan import Plan
-from trainyard.resolver.checker import Checker
-from trainyard.runs.folder import UNDER_WAY, RunFolder, State
+from trainyard.runs.folder import UNDER_WAY, State
 from trainyard.runs.lock import FolderLock
 from trainyard.storage import read_json, write_json
 from trainyard.sweeps.arrays import submit_points
 from trainyard.sweeps.folder import SweepFolder
-from trainyard.sweeps.halving import Halving
+from trainyard.sweeps.policy import Policy
 from trainyard.sweeps.results import collect, count_in_state
-from trainyard.sweeps.search import Search
 from trainyard.sweeps.tables import write_results
 
 
 def run_array_task(scheduler: Scheduler, directory: str, name: str, signals: list[int]) -> State:
     folder = SweepFolder(directory)
-    is_pruned = folder.halving.exists()
+    policy, is_pruned = Policy(folder, folder.read()), folder.halving.exists()
     # Between two rungs no point is under way, and this lock shows that the sweep still is.
     with FolderLock(folder.workers / name, HANDOVER_SECONDS) if is_pruned else nullcontext():
-        state = _run_point(scheduler, folder, name, signals)
+        state = _run_point(scheduler, policy, name, signals)
+        policy.point_ended(name, state)
+        if state == "failed" and policy.has_failed_too_often():
+            _withdraw_waiting(folder)
         if is_pruned and state != "queued":  # if so, it was requeued or the scheduler is ending it
-            _queue_next_rung(scheduler, folder)
+            _queue_next_rung(scheduler, policy)
     if not count_in_state(folder, "queued"):
         _write_final_results(folder)
     return state
 
 
-def _run_point(scheduler: Scheduler, folder: SweepFolder, name: str, signals: list[int]) -> State:
-    record, run = folder.read(), folder.point(name)
-    search = Search(folder, record, Checker(record.config_dirs, record.config_name, True)) if record.trials else None
+def _run_point(scheduler: Scheduler, policy: Policy, name: str, signals: list[int]) -> State:
+    run = policy.folder.point(name)
     with open_log(run.launcher_log) as log:
         try:
-            if folder.cancel_request.exists() or count_in_state(folder, "failed") >= record.max_failures:
+            if not policy.may_start():
                 run.cancel_request.touch()
-            elif search and not search.chosen(name):
-                _choose(search, run, name)
+            elif policy.point(name) is None:
+                submitted = read_json(run.submitted)
+                policy.plan(name, on_chosen=lambda plan: write_plan(plan, run))
+                write_json(run.submitted, submitted)  # not the software of today, which may be another
             state = run_in_job(scheduler, run, signals, log)
         except Refused as error:
             state = run.write_status("failed", str(error), exit_code=error.exit_code)
         print(f"The run is {state}.", run.read_status().get("error") or "", file=log)
-    if search:
-        search.tell(name)
-    if state == "failed" and count_in_state(folder, "failed") >= record.max_failures:
-        _withdraw_waiting(folder)
     return state
 
 
-def _queue_next_rung(scheduler: Scheduler, folder: SweepFolder) -> None:
-    """Prunes and submits, if this task is the last of its rung."""
+def _queue_next_rung(scheduler: Scheduler, policy: Policy) -> None:
+    """Submits it, if this task is the last of its rung."""
+    folder = policy.folder
     with FolderLock(folder.lock, HANDOVER_SECONDS):
-        halving = Halving.open(folder)
-        if not halving or folder.cancel_request.exists():
+        names, halving = policy.next_rung(), policy.halving
+        if not (names and halving):
             return
-        statuses = observe(folder.point_folders())
-        failures = sum(status.state == "failed" for status in statuses)
-        if failures >= halving.record.max_failures or any(status.under_way for status in statuses):
-            return
-        names = halving.advance()
         try:
-            plans = {name: halving.with_pause(Plan.load(folder.point(name).plan)) for name in names}
-            if plans:
-                submit_points(scheduler, folder, plans, halving.ladder.concurrency)
+            plans = {name: policy.to_rung(Plan.load(folder.point(name).plan)) for name in names}
+            submit_points(scheduler, folder, plans, halving.ladder.concurrency)
         except Refused as error:
             for name in names:
                 cause = f"A job could not queue the next rung. {error} Run the command again."
                 folder.point(name).write_status("failed", cause)
-
-
-def _choose(search: Search, run: RunFolder, name: str) -> None:
-    submitted = read_json(run.submitted)
-    halving = Halving.open(search.folder)
-    search.plan(name, on_chosen=lambda plan: write_plan(halving.with_pause(plan) if halving else plan, run))
-    write_json(run.submitted, submitted)  # not the software of today, which may be another
 
 
 def _withdraw_waiting(folder: SweepFolder) -> None:

@@ -53,12 +53,13 @@ def submit_points(
     try:
         for names in batches:
             plan, after = plans[names[0]], arrays[-1] if arrays else None
+            kind = plan.config.cluster.kind
             array, jobs = scheduler.submit_array(
-                plan, folder.path, folder.log, names, concurrency or DEFAULT_CONCURRENCY, after
+                plan, folder.path, folder.job_log(kind), names, concurrency or DEFAULT_CONCURRENCY, after
             )
             arrays.append(array)
             for name, job in zip(names, jobs, strict=True):
-                folder.point(name).write_job(QueuedJob(plan.config.cluster.kind, job))
+                folder.point(name).write_job(QueuedJob(kind, job))
     except Refused:
         scheduler.cancel(arrays)
         for name in plans:

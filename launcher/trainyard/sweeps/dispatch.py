@@ -3,8 +3,7 @@
 import shlex
 import signal
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
@@ -17,9 +16,8 @@ from trainyard.plan import Plan
 from trainyard.redaction import redact
 from trainyard.runs.folder import RunFolder, RunResult
 from trainyard.runs.lock import FolderLock
-from trainyard.sweeps.folder import Point, SweepFolder
-from trainyard.sweeps.halving import Halving
 from trainyard.sweeps.metric import value_of
+from trainyard.sweeps.policy import Policy
 from trainyard.sweeps.shares import Shares, Unit
 
 POLL_SECONDS = 0.05
@@ -28,85 +26,55 @@ POLL_SECONDS = 0.05
 class Dispatcher:
     """Only the calling thread plans points and prints. Each point that runs has a thread that supervises it."""
 
-    def __init__(
-        self,
-        folder: SweepFolder,
-        shares: Shares,
-        plan_for: Callable[[str], tuple[Point, Plan]],
-        on_end: Callable[[str], None],
-        signals: list[int],
-        stream: TextIO,
-        halving: Halving | None = None,
-    ) -> None:
-        self.halving = halving
-        self.folder, self.record, self.shares = folder, folder.read(), shares
-        self.plan_for, self.on_end, self.signals, self.stream = plan_for, on_end, signals, stream
-        self.running: dict[Future[RunResult], tuple[Point, list[Unit]]] = {}
-        self.failures = 0
+    def __init__(self, policy: Policy, shares: Shares, signals: list[int], stream: TextIO) -> None:
+        self.policy, self.shares, self.signals, self.stream = policy, shares, signals, stream
+        self.folder, self.record = policy.folder, policy.record
+        self.running: dict[Future[RunResult], tuple[str, list[Unit]]] = {}
 
     def run(self, names: Sequence[str]) -> None:
         with ThreadPoolExecutor(self.shares.most_at_once, "point") as threads:
             try:
                 while names:
-                    self._start_all(deque(names), threads)
+                    self._start_all(names, threads)
                     while self.running:
                         self._reap()
-                    names = self._next_rung()
+                    names = [] if self.signals else self.policy.next_rung()
+                    if names:
+                        self._say(f"\nGoing on with {len(names):,} of {len(self.record.names):,}.")
             except BaseException:
                 self.signals.append(signal.SIGTERM)  # or leaving would wait for the points' last steps
                 raise
-        if self.failures >= self.record.max_failures:
-            self._say(f"{self.failures} points have failed, which is sweep.max_failures. No more were started.")
+        if self.policy.has_failed_too_often():
+            self._say(
+                f"{self.record.max_failures} points have failed, which is sweep.max_failures. No more were started."
+            )
 
-    def _next_rung(self) -> list[str]:
-        names = self.halving.advance() if self.halving and self._may_start() else []
-        if names:
-            self._say(f"\nGoing on with {len(names):,} of {len(self.record.names):,}.")
-        return names
-
-    def _start_all(self, waiting: deque[str], threads: ThreadPoolExecutor) -> None:
-        while waiting and self._may_start():
-            # A search learns from what has ended, so it is asked no earlier than it must be.
-            if len(self.running) >= self.shares.most_at_once or (self.running and self.shares.is_full):
+    def _start_all(self, names: Sequence[str], threads: ThreadPoolExecutor) -> None:
+        for name in names:
+            while len(self.running) >= self.shares.most_at_once or (self.running and self.shares.is_full):
                 self._reap()
-                continue
-            point, plan = self.plan_for(waiting.popleft())
-            if self.halving:
-                plan = self.halving.with_pause(plan)
-            share = self._wait_for_share(plan)
-            if self._may_start() and share:
-                self._say(f"{point.name}  started   {shlex.join(point.changes)}")
-                future = threads.submit(_run_point, plan, self.folder.point(point.name), share[0], self.signals)
-                self.running[future] = point, share[1]
-
-    def _wait_for_share(self, plan: Plan) -> tuple[Cluster, list[Unit]] | None:
-        while self._may_start():
-            if share := self.shares.take(plan):
-                return share
-            self._reap()
-        return None
-
-    def _may_start(self) -> bool:
-        stopped = self.signals or self.folder.cancel_request.exists()
-        return not stopped and self.failures < self.record.max_failures
+            if self.signals or not self.policy.may_start():
+                return
+            point, plan = self.policy.plan(name)
+            while not (share := self.shares.take(plan)):
+                self._reap()
+            if self.signals or not self.policy.may_start():
+                return
+            self._say(f"{name}  started   {shlex.join(point.changes)}")
+            future = threads.submit(_run_point, plan, self.folder.point(name), share[0], self.signals)
+            self.running[future] = name, share[1]
 
     def _reap(self) -> None:
         time.sleep(POLL_SECONDS)
         for future in [future for future in self.running if future.done()]:
-            point, units = self.running.pop(future)
+            (name, units), result = self.running.pop(future), future.result()
             self.shares.give_back(units)
-            result = future.result()
-            if result.state == "failed":
-                self.failures += 1
-            self.on_end(point.name)
-            value = value_of(self.folder.point(point.name), self.record.metric)
+            self.policy.point_ended(name, result.state)
+            value = value_of(self.folder.point(name), self.record.metric)
             metric = "" if value is None else f", {self.record.metric} {value:.5g}"
-            outcome = result.error or f"step {result.step}{metric}"
-            state: str = result.state
-            if self.halving and state == "stopped":
-                state, why = self.halving.standing(point.name)
-                outcome = why or outcome
-            self._say(f"{point.name}  {state:9} {outcome}")
+            halving = self.policy.halving if result.state == "stopped" else None
+            state, why = halving.state_of(name) if halving else (result.state, None)
+            self._say(f"{name}  {state:9} {why or result.error or f'step {result.step}{metric}'}")
 
     def _say(self, text: str) -> None:
         print(text, file=self.stream, flush=True)

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainyard.errors import Refused
+from trainyard.migrations import sweep_reads_text_as_numbers
 from trainyard.runs.folder import SWEEP_FILE, RunFolder
-from trainyard.runs.former_names import mark_if_new
 from trainyard.runs.lock import FolderLock
 from trainyard.storage import read_json, read_json_if_intact, write_json
 
@@ -53,11 +53,18 @@ class SweepFolder:
         self.points = self.path / POINTS
         self.journal = self.path / "optuna.journal"
         self.halving = self.path / "halving.json"
-        self.log = self.path / "slurm.log"
         self.csv, self.json, self.html = (self.path / f"results.{kind}" for kind in ("csv", "json", "html"))
         self.lock = self.path / ".lock"
         self.workers = self.path / ".workers"  # a lock for each job that may still start points
         self.cancel_request = self.path / ".cancel"
+
+    def job_log(self, cluster: str) -> Path:
+        """Names the file that takes what the jobs of that kind of cluster print."""
+        return self.path / f"{cluster}.log"
+
+    @property
+    def reads_text_as_numbers(self) -> bool:
+        return sweep_reads_text_as_numbers(self.path, read_json_if_intact(self.record) or {})
 
     def has_workers(self) -> bool:
         return any(FolderLock(lock).owner(wait=False) for lock in self.workers.glob("*"))
@@ -77,12 +84,11 @@ class SweepFolder:
 
     def foreign_files(self) -> list[str]:
         """Lists the files that a sweep here would overwrite or be mixed up with."""
-        ours = (self.points, self.journal, self.halving, self.log, self.csv, self.json, self.html, self.record)
+        ours = (self.points, self.journal, self.halving, self.csv, self.json, self.html, self.record)
         is_ours = "axes" in (read_json_if_intact(self.record) or {})
         return [] if is_ours else [path.name for path in (RunFolder(self.path).plan, *ours) if path.exists()]
 
     def write(self, record: SweepRecord) -> None:
-        mark_if_new(self.path)
         write_json(self.record, asdict(record))
 
     def read(self) -> SweepRecord:

@@ -32,12 +32,6 @@ class Axis:
     def name(self) -> str:
         return override_name(self.text)
 
-    def former_value(self, value: str) -> str:
-        """Returns the value as earlier releases knew it, which read text such as 8.10 as a number."""
-        if not holds_text(self.name):
-            return value
-        return parse_override(self.override(value)).get_value_element_as_str()
-
     def override(self, value: str) -> str:
         return f"{self.text.partition('=')[0]}={value}"
 

@@ -17,10 +17,10 @@ from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import last_with, records_between
 from trainyard.runs.pauses import diverged_at
 from trainyard.storage import read_json_if_intact, write_json
-from trainyard.sweeps.folder import SweepFolder
+from trainyard.sweeps.folder import SweepFolder, SweepRecord
+from trainyard.sweeps.metric import MOST_SMOOTHED_STEPS
 
 SMOOTHED_SHARE = 0.25  # of the steps up to a rung, the last ones whose mean counts
-MOST_SMOOTHED_STEPS = 1000
 
 
 @dataclass(kw_only=True)
@@ -41,8 +41,8 @@ def _has_run_out_of_patience(run: RunFolder) -> bool:
 
 
 class Halving:
-    def __init__(self, folder: SweepFolder, ladder: Ladder) -> None:
-        self.folder, self.ladder, self.record = folder, ladder, folder.read()
+    def __init__(self, folder: SweepFolder, ladder: Ladder, record: SweepRecord | None = None) -> None:
+        self.folder, self.ladder, self.record = folder, ladder, record or folder.read()
 
     @classmethod
     def begin(cls, folder: SweepFolder, settings: Sweep) -> "Halving | None":
@@ -57,9 +57,9 @@ class Halving:
         return halving
 
     @classmethod
-    def open(cls, folder: SweepFolder) -> "Halving | None":
+    def open(cls, folder: SweepFolder, record: SweepRecord | None = None) -> "Halving | None":
         stored = read_json_if_intact(folder.halving)
-        return cls(folder, Ladder(**stored)) if stored else None
+        return cls(folder, Ladder(**stored), record) if stored else None
 
     def _save(self) -> None:
         write_json(self.folder.halving, asdict(self.ladder))
@@ -115,8 +115,8 @@ class Halving:
         ranked = sorted((sign * score, name) for name, score in scores.items() if score is not None)
         for place, (_, name) in enumerate(ranked, 1):
             if place > self.places_at_next_rung:
-                standing = f"place {place} of {len(ladder.alive)}"
-                ladder.pruned[name] = f"{metric} {scores[name]:.5g} at step {self._rung_step(runs[name])}, {standing}"
+                ranking = f"place {place} of {len(ladder.alive)}"
+                ladder.pruned[name] = f"{metric} {scores[name]:.5g} at step {self._rung_step(runs[name])}, {ranking}"
         ladder.alive = [name for name in scores if name not in ladder.pruned]
 
     def score(self, name: str) -> float | None:
@@ -137,7 +137,7 @@ class Halving:
         worst = math.inf if self.record.goal == "min" else -math.inf
         return worst if values else None
 
-    def standing(self, name: str) -> tuple[str, str | None]:
+    def state_of(self, name: str) -> tuple[str, str | None]:
         """Returns what to call a point that has stopped, and why it was pruned."""
         run = self.folder.point(name)
         if step := diverged_at(run):

@@ -74,14 +74,14 @@ def _vocabularies(configs: Sequence[Config]) -> set[str]:
 
 def _has_own_code(config: Config) -> bool:
     """Such code may report anything."""
-    is_our_task = not config.task._target_ and (config.task.kind == "causal_lm" or config.task.compares_pairs)
+    is_our_task = not config.task.is_own and config.task.kind != "classification"
     return bool(config.train.callbacks) or not (is_our_task and config.data.is_built_in)
 
 
 def _reported(config: Config) -> Iterator[str]:
     yield from _OF_EVERY_STEP
-    of_task = _OF_PAIRS if config.task.compares_pairs else ("perplexity",)
-    if config.task.compares_pairs:
+    of_task = _OF_PAIRS if config.task.requires.pairs else ("perplexity",)
+    if config.task.requires.pairs:
         yield from (*_OF_PAIRS, "pairs_per_second")
     elif len(config.data.weights) > 1:
         yield from (f"loss_source_{number}" for number in range(1, len(config.data.weights) + 1))

@@ -12,14 +12,15 @@ from trainyard.config.keys import LAYOUT
 from trainyard.config.overrides import format_changes
 from trainyard.config.schema import KEYS, Config
 from trainyard.config.sections.sweep import Sweep
+from trainyard.config.validate import validate
 from trainyard.errors import Refused
 from trainyard.launch.start import check_and_prepare
+from trainyard.migrations import value_read_as_number
 from trainyard.plan import Plan
-from trainyard.resolver.checker import Checker, validate_with_folders
+from trainyard.resolver.checker import Checker
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import RunTime, Totals, known_run_time
 from trainyard.resolver.findings import ERROR, UNREADABLE, Finding
-from trainyard.runs.former_names import has_former_names
 from trainyard.storage import read_json_if_intact
 from trainyard.sweeps.folder import POINTS, Point, SweepFolder
 from trainyard.sweeps.grammar import MAX_POINTS, Space, read_space
@@ -106,23 +107,23 @@ def _name_of(swept: dict[str, str]) -> str:
 
 
 def _grid(space: Space, folder: SweepFolder | None, begun: set[str]) -> list[Point]:
-    """Lists the points. One that an earlier release began keeps its name, which came from 8.1 where 8.10 was typed."""
+    """Lists the points. One that has begun keeps its name."""
     points = [make_point(space, values) for values in space.combinations()]
-    if not (folder and begun and has_former_names(folder.path)):
+    if not (folder and begun and folder.reads_text_as_numbers):
         return points
     unclaimed = begun - {point.name for point in points}
     for number, point in enumerate(points):
-        former = _name_of({axis.name: axis.former_value(point.values[axis.name]) for axis in space.axes})
-        if former in unclaimed and point.name not in begun:
-            unclaimed.remove(former)
-            points[number] = replace(point, name=former)
+        stored_name = _name_of({name: value_read_as_number(name, value) for name, value in point.values.items()})
+        if stored_name in unclaimed and point.name not in begun:
+            unclaimed.remove(stored_name)
+            points[number] = replace(point, name=stored_name)
     return points
 
 
 def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
     space = read_space(overrides, checker.composer)
     first, _ = checker.composer.compose(space.overrides_for(next(space.combinations())))
-    config = validate_with_folders(first).config
+    config = validate(first).config
     if config.sweep.trials:
         if not space.axes:
             raise Refused("sweep.trials needs something to choose, such as 'optimizer.lr=interval(1e-4,1e-3)'.")
@@ -163,11 +164,6 @@ def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tu
     """Checks a point without the search for fixes, which costs many checks."""
     try:
         resolution = checker.resolve(_placed(point, resumed_in) if resumed_in else point.overrides)
-        if resumed_in and has_former_names(resumed_in.path):  # the point's own folder hides how run.dir was typed
-            as_typed = checker.resolve(point.overrides).findings
-            resolution.findings += [
-                found for found in as_typed if found.rule == "former-folder" and "run.dir" in found.keys
-            ]
     except Refused as error:
         return CheckedPoint(point, [Finding(UNREADABLE, ERROR, str(error))]), None
     checked = CheckedPoint(

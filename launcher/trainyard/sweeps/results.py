@@ -102,7 +102,7 @@ def collect(folder: SweepFolder) -> SweepResult:
         if state == "prepared":
             state = "queued" if driven else NOT_BEGUN
         elif state == "stopped" and halving:
-            state, pruned = halving.standing(name)
+            state, pruned = halving.state_of(name)
         rows.append(
             PointResult(
                 name=name,

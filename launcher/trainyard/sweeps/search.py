@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from trainyard.errors import Refused
+from trainyard.migrations import value_read_as_number
 from trainyard.plan import Plan
 from trainyard.resolver.checker import Checker
-from trainyard.runs.former_names import has_former_names
 from trainyard.runs.pauses import diverged_at
 from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
 from trainyard.sweeps.grammar import Axis, read_space
@@ -55,19 +55,14 @@ class Search:
             return None
         return make_point(self.space, [trial[1][axis.name] for axis in self.space.axes], name)
 
-    def plan(self, name: str, on_chosen: Callable[[Plan], None] = lambda plan: None) -> tuple[Point, Plan]:
-        """Plans a trial.
-
-        One that has begun keeps its values; a new one gets the first suggestion that passes the check.
-        """
-        if point := self.chosen(name):
-            return point, plan_point(self.checker, point, self.folder)
+    def choose(self, name: str, on_chosen: Callable[[Plan], None]) -> tuple[Point, Plan]:
+        """Gives a trial the first suggestion that passes the check."""
         # A seed for each trial: jobs that shared one would all begin with the same values.
         study = self._study(zlib.crc32(f"{self.record.seed} {name}".encode()))
-        former_names = has_former_names(self.folder.path)
+        as_numbers = self.folder.reads_text_as_numbers
         for _ in range(MAX_INVALID):
             trial = study.ask()
-            point = make_point(self.space, [_suggest(trial, axis, former_names) for axis in self.space.axes], name)
+            point = make_point(self.space, [_suggest(trial, axis, as_numbers) for axis in self.space.axes], name)
             try:
                 plan = plan_point(self.checker, point, self.folder)
             except Refused as error:
@@ -119,10 +114,10 @@ class Search:
         study.tell(number, state=self.optuna.trial.TrialState.PRUNED)
 
 
-def _suggest(trial: Any, axis: Axis, former_names: bool) -> str:
+def _suggest(trial: Any, axis: Axis, as_numbers: bool) -> str:
     if axis.interval is None:
         # Optuna refuses choices other than those that its study began with.
-        choices = {axis.former_value(value) if former_names else value: value for value in axis.values}
+        choices = {value_read_as_number(axis.name, value) if as_numbers else value: value for value in axis.values}
         return choices[trial.suggest_categorical(axis.name, sorted(choices))]
     if axis.whole:
         return str(trial.suggest_int(axis.name, *axis.interval, log=axis.log))

@@ -3,23 +3,17 @@
 import shlex
 
 from trainyard.clusters.scheduler import scheduler_for
-from trainyard.config.overrides import override_name, parse_override
-from trainyard.config.sections.sweep import Sweep
+from trainyard.config.overrides import override_name
 from trainyard.errors import Refused
 from trainyard.launch.fetching import fetch_model, fetch_tokenizer
 from trainyard.launch.status import in_use, observe
+from trainyard.migrations import axis_read_as_numbers
 from trainyard.plan import Plan
 from trainyard.resolver.checker import Checker
-from trainyard.runs.completion import has_finished
-from trainyard.runs.folder import RunFolder
-from trainyard.runs.former_names import has_former_names
 from trainyard.sweeps.arrays import request_of, with_room_for
-from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
-from trainyard.sweeps.halving import Halving
+from trainyard.sweeps.folder import SweepFolder, SweepRecord
 from trainyard.sweeps.points import SweepCheck, plan_point
-from trainyard.sweeps.search import Search, import_optuna
-
-Planned = dict[str, tuple[Point, Plan] | None]  # by name; None for a trial that is still to be chosen
+from trainyard.sweeps.search import import_optuna
 
 
 def prepare(check: SweepCheck, checker: Checker, folder: SweepFolder, record: SweepRecord) -> Plan:
@@ -32,21 +26,6 @@ def prepare(check: SweepCheck, checker: Checker, folder: SweepFolder, record: Sw
         fetch_tokenizer(corner.draft)
         fetch_model(corner.draft)
     return example
-
-
-def begin(
-    folder: SweepFolder, record: SweepRecord, settings: Sweep, plans: Planned, signals: list[int]
-) -> tuple[Halving | None, list[str]]:
-    """Records the command, and returns the points that train first."""
-    folder.write(record)
-    folder.cancel_request.unlink(missing_ok=True)
-    RunFolder(folder.path).job.unlink(missing_ok=True)  # of a remote job that ran it before
-    halving = Halving.begin(folder, settings)
-    if signals:  # not all points were planned
-        return halving, []
-    if halving:
-        return halving, halving.first_to_run({name: planned and planned[1] for name, planned in plans.items()})
-    return None, list(plans)
 
 
 def record_of(check: SweepCheck, checker: Checker) -> SweepRecord:
@@ -101,9 +80,7 @@ def _refuse_what_cannot_run(
 
 
 def _searched(record: SweepRecord, folder: SweepFolder) -> tuple[list[str], str, str]:
-    axes = record.axes
-    if has_former_names(folder.path):  # a file's 8.10 was then recorded as 8.1
-        axes = [f"{override_name(text)}={getattr(parse_override(text).value(), 'list', text)}" for text in axes]
+    axes = map(axis_read_as_numbers, record.axes) if folder.reads_text_as_numbers else record.axes
     return sorted(axes), record.metric, record.goal
 
 
@@ -117,29 +94,3 @@ def refuse_if_in_use(folder: SweepFolder) -> None:
             raise in_use(folder.path, job)
     if folder.has_workers():
         raise Refused(f"{folder.path} is in use by a job. Wait for it, or stop it with `trainyard cancel`.")
-
-
-def plan_unfinished(
-    folder: SweepFolder, record: SweepRecord, checker: Checker, search: Search | None, signals: list[int]
-) -> Planned:
-    points = {name: search.chosen(name) for name in record.names} if search else {p.name: p for p in record.points}
-    plans: Planned = {}
-    for name, point in points.items():
-        if signals:
-            break
-        run, plan = folder.point(name), point and plan_point(checker, point, folder)
-        if plan and has_finished(run, plan):
-            if run.read_status().get("state") != "finished":  # killed after its last checkpoint
-                run.write_status("finished")
-            if search:
-                search.tell(name)
-        else:
-            plans[name] = (point, plan) if point and plan else None
-    return plans
-
-
-def mark_as_waiting(folder: SweepFolder, names: list[str]) -> None:
-    for name in names:
-        run = folder.point(name)
-        if run.status.exists() and not observe([run])[0].under_way:
-            run.write_status("prepared")  # how it ended last time is no longer how it stands

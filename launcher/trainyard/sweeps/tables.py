@@ -15,12 +15,13 @@ from trainyard.sweeps.folder import SweepFolder
 from trainyard.sweeps.page import results_page
 from trainyard.sweeps.points import CheckedPoint, SweepCheck
 from trainyard.sweeps.results import SweepResult
+from trainyard.units import format_table
 
 MAX_ROWS = 30
 MAX_LISTED = 10  # points under one finding
 
 
-def print_check(check: SweepCheck, checker: Checker, stream: TextIO) -> None:
+def check_text(check: SweepCheck, checker: Checker) -> str:
     by_rule: dict[tuple[str, str], list[CheckedPoint]] = defaultdict(list)
     for checked in check.points:
         # An invalid point does not run, so what it would be warned of is beside the point.
@@ -58,7 +59,7 @@ def print_check(check: SweepCheck, checker: Checker, stream: TextIO) -> None:
         lines.append(f"The {'lowest' if check.settings.goal == 'min' else 'highest'} {check.settings.metric} wins.")
     if totals := check.totals:
         lines.append(str(totals))
-    print("\n".join(lines), file=stream, flush=True)
+    return "\n".join(lines)
 
 
 def _listed(points: Sequence[CheckedPoint], total: int) -> list[str]:
@@ -83,8 +84,7 @@ def print_results(result: SweepResult, stream: TextIO) -> None:
         rows.append(
             [str(point.rank or ""), value, *values, point.state, str(point.step), point.name, point.pruned or ""]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = format_table(rows)
     if len(result.points) > MAX_ROWS:
         lines.append(f"and {len(result.points) - MAX_ROWS:,} more")
     lines += ["", ", ".join(f"{count:,} {state}" for state, count in result.counts.items()) + "."]

@@ -15,26 +15,6 @@ class DeviceBatch(Batch):
         self.host = host
 
 
-class MixedBatch(Batch):
-    """A batch from a mixture. It knows each row's source, and is told the loss of each counted token."""
-
-    def __init__(self, fields: Batch, sources: Tensor) -> None:
-        super().__init__(fields)
-        self.sources = sources
-        self.token_losses: Tensor | None = None
-
-
-class PairBatch(Batch):
-    """A batch of preference pairs. It is told each pair's results, as rows of chosen and rejected.
-
-    `sides` numbers the documents of each row, from 0, and is -1 in the padding. Even ones are chosen. `scored` marks
-    the token of each at which a reward model is read, and `reference` holds the reference's log-probability there.
-    """
-
-    log_probs: Tensor | None = None
-    rewards: Tensor | None = None
-
-
 def on_host(batch: Batch) -> Batch:
     return batch.host if isinstance(batch, DeviceBatch) else batch
 

@@ -1,5 +1,6 @@
 """What a model plugin gives the engine."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,18 +41,23 @@ class Blueprint:
     model: nn.Module | None = None  # the part of the network whose names the placements have, for converters
     warnings: Sequence[str] = ()  # for the user, about how the model will run
     split_adapters: AdapterSplitter | None = None  # cuts the adapters that `model` has got, as their layers are cut
-    inner_matrices: Collection[str] | None = None  # for Muon. None: those with a block's number in their names
+    hidden_matrices: Collection[str] | None = None  # for Muon. None: those with a block's number in their names
     # For a frozen parameter that is kept in another form: from its values and the weights' dtype, to that form.
     encoders: Mapping[nn.Parameter, Callable[[Tensor, torch.dtype], Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ModelBuilder:
-    """As a decorator, declares a model plugin that builds this rank's part by itself."""
+    """As a decorator, declares a function of `(plan, mesh)` that builds this rank's part of a model by itself.
 
-    build: Callable[[Plan, Mesh], Blueprint]
+    If it has a third parameter, `criterion`, it is handed the run's objective. Otherwise it brings its own loss.
+    """
 
-    def __call__(self, plan: Plan, mesh: Mesh) -> Blueprint:
+    build: Callable[..., Blueprint]
+
+    def __call__(self, plan: Plan, mesh: Mesh, criterion: object) -> Blueprint:
+        if "criterion" in inspect.signature(self.build).parameters:
+            return self.build(plan, mesh, criterion=criterion)
         return self.build(plan, mesh)
 
 

@@ -64,6 +64,11 @@ class Mesh:
         return self.tensor.rank == self.context.rank == 0
 
     @property
+    def place_in_stage(self) -> int:
+        """Is the same for the ranks that pass hidden states along one pipeline."""
+        return self.world.rank % (self.world.size // self.pipe.size)
+
+    @property
     def is_first_stage(self) -> bool:
         return self.pipe.rank == 0
 

@@ -35,7 +35,7 @@ def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | 
     for checkpoint in checkpoints:
         may_add_adapters = has_frozen and checkpoint is not resume
         saved, needed = checkpoint.shapes if checkpoint is resume else start, [] if may_add_adapters else trained
-        if plan.config.task.is_reward and checkpoint is not resume:
+        if plan.config.task.has_score_head and checkpoint is not resume:
             cause = first_mismatch(without_output_layer(saved), [name for name in needed if name != SCORE], known)
         else:
             cause = first_mismatch(saved, needed, known)

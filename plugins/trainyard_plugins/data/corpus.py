@@ -17,7 +17,7 @@ from trainyard.storage import content_checksum, read_json, read_json_if_intact, 
 from trainyard_plugins.data.rows import Rows
 
 if TYPE_CHECKING:
-    from trainyard_plugins.data.reading import Reading
+    from trainyard_plugins.data.prepare.reading import Reading
 
 
 class Corpus(Rows):
@@ -36,8 +36,8 @@ class Corpus(Rows):
     @contextmanager
     def measured(config: Config, facts: DataFacts) -> Iterator["Reading"]:
         """Writes `facts.lengths_file`, and gives the tokens that it took, for `prepare`."""
-        from trainyard_plugins.data.cache import writing_to
-        from trainyard_plugins.data.reading import Reading
+        from trainyard_plugins.data.prepare.cache import writing_to
+        from trainyard_plugins.data.prepare.reading import Reading
 
         assert facts.lengths_file is not None
         reading, cache = Reading(config, facts), facts.lengths_file.parent
@@ -49,9 +49,9 @@ class Corpus(Rows):
     @staticmethod
     def prepare(config: Config, facts: DataFacts, reading: "Reading | None" = None) -> None:
         """Fills `facts.cache_folder`, in the launcher. Ranks never import the readers."""
-        from trainyard_plugins.data.cache import fill_once
-        from trainyard_plugins.data.preparation import write_rows
-        from trainyard_plugins.data.reading import Reading
+        from trainyard_plugins.data.prepare.cache import fill_once
+        from trainyard_plugins.data.prepare.preparation import write_rows
+        from trainyard_plugins.data.prepare.reading import Reading
 
         assert facts.cache_folder is not None
 

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 
 from trainyard.errors import Refused
 from trainyard.plan import Plan
-from trainyard.registry import call_plugin, is_undeclared, load_plugin
+from trainyard.registry import call_plugin, load_plugin
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.base.seeds import seed_generators
 from trainyard_plugins.data.pair_rows import PairRows
@@ -63,10 +63,22 @@ def load_samples(plan: Plan) -> Samples:
     asked = plan.config.data
     seed_generators("dataset")  # not the run's seed: runs that are compared must hold out the same items
     plugin: Any = load_plugin("datasets", asked.kind, asked._target_)
-    if Samples in getattr(plugin, "__mro__", ()) or is_undeclared(plugin, ("plan",), asked.args):
+    if Samples in getattr(plugin, "__mro__", ()):
         samples = plugin(plan)
         is_pairs = asked.is_built_in and asked.kind == "preference"
         return PairRows(samples, plan.data.pad_token) if is_pairs and plan.data else samples
     return DatasetSamples(
         call_plugin("datasets", asked.kind, asked._target_, **asked.args), asked._target_ or asked.kind
     )
+
+
+def dataset_length(kind: str, target: str | None, args: dict[str, Any]) -> dict[str, object]:
+    """Answers the launcher, which needs it for train.epochs."""
+    seed_generators("dataset")
+    try:
+        dataset = call_plugin("datasets", kind, target, **args)
+    except Refused as error:
+        return {"problem": str(error)}
+    if not isinstance(dataset, Sized) or len(dataset) == 0:
+        return {"problem": f"The dataset {target or kind} must have __len__, and at least one item."}
+    return {"samples": len(dataset)}

@@ -2,16 +2,10 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainyard.plan import BatchSizes
-from trainyard_plugins.base.seeds import derive_seed
-from trainyard_plugins.data.samples import Samples
-
-if TYPE_CHECKING:
-    from trainyard_plugins.base.batch import Batch
 
 ROUND_PASSES = 64
 
@@ -31,13 +25,11 @@ def batch_indices(seed: int, size: int, global_size: int, number: int) -> list[i
     return sample_indices(seed, size, range(number * global_size, (number + 1) * global_size))
 
 
-def micro_batches(samples: Samples, seed: int, sizes: BatchSizes, number: int, data_rank: int) -> list["Batch"]:
+def micro_batch_indices(seed: int, size: int, sizes: BatchSizes, number: int, data_rank: int) -> list[list[int]]:
     """`number` is the global batch's place in the run's order."""
     first = number * sizes.global_size + data_rank * sizes.accumulation * sizes.micro_size
     starts = range(first, first + sizes.accumulation * sizes.micro_size, sizes.micro_size)
-    indices = (sample_indices(seed, len(samples), range(at, at + sizes.micro_size)) for at in starts)
-    step_seed = derive_seed(seed, number)
-    return [samples.batch(part, step_seed) for part in indices]
+    return [sample_indices(seed, size, range(at, at + sizes.micro_size)) for at in starts]
 
 
 def evaluation_rounds(size: int, micro_size: int, ranks: int, rank: int) -> Iterator[tuple[list[range], bool]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from trainyard_plugins.base.batch import PairBatch
+from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.data.rows import PADDING, STARTS, TOKEN, Rows
 from trainyard_plugins.data.samples import Samples
 
@@ -14,23 +14,19 @@ class PairRows(Samples):
     def __init__(self, rows: Rows, pad_token: int | None) -> None:
         self.rows, self.pad_token = rows, pad_token
         self.held_out = PairRows(rows.held_out, pad_token) if isinstance(rows.held_out, Rows) else None
-        self.reference: dict[int, np.ndarray] = {}  # for a row, the log-probability of each of its documents
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, indices: Sequence[int], seed: int = 0) -> PairBatch:
-        """It has the field `reference` once that is known for all of its rows."""
-        rows = [self.rows.row_of(index) for index in indices]
-        words = self.rows.read(rows)[:, :-1]
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        """`sides` numbers the documents of each row, from 0, and is -1 in the padding. Even ones are chosen.
+
+        `scored` marks the token of each at which a score is read.
+        """
+        words = self.rows.read([self.rows.row_of(index) for index in indices])[:, :-1]
         sides = np.where(words & PADDING, -1, np.cumsum(words & STARTS != 0, axis=1) - 1)
         scored = np.stack([self._scored(*row) for row in zip(words, sides, strict=True)])
-        batch = PairBatch(self.rows.batch(indices), sides=torch.from_numpy(sides), scored=torch.from_numpy(scored))
-        if all(row in self.reference for row in rows):
-            reference = np.zeros(sides.shape, np.float32)
-            reference[scored] = np.concatenate([self.reference[row] for row in rows])
-            batch["reference"] = torch.from_numpy(reference)
-        return batch
+        return self.rows.batch(indices) | {"sides": torch.from_numpy(sides), "scored": torch.from_numpy(scored)}
 
     def _scored(self, words: np.ndarray, sides: np.ndarray) -> np.ndarray:
         """Marks each document's last token that is not the pad token, which is where transformers reads a score."""

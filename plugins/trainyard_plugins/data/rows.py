@@ -75,7 +75,7 @@ class Rows(Samples):
         # Imported here, as the launcher prepares and previews rows without torch.
         import torch
 
-        from trainyard_plugins.base.batch import IGNORED, MixedBatch
+        from trainyard_plugins.base.batch import IGNORED
 
         words = self.read([self.row_of(index) for index in indices])
         tokens = (words & TOKEN).astype(np.int64)
@@ -87,5 +87,5 @@ class Rows(Samples):
             "position_ids": torch.from_numpy(index - document_start),
         }
         if self.sources > 1:
-            return MixedBatch(fields, torch.tensor([self.source_of(index) for index in indices]))
+            fields["source"] = torch.tensor([self.source_of(index) for index in indices])
         return fields

@@ -10,7 +10,6 @@ class Samples(ABC):
     """Data that gives whole batches. A data plugin that is a subclass is made from the Plan."""
 
     held_out: "Samples | None" = None
-    sources: int = 1  # in a mixture, whose batches are MixedBatches
 
     @abstractmethod
     def __len__(self) -> int: ...

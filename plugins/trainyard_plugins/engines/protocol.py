@@ -1,7 +1,8 @@
 """All that the rest of Trainyard knows of an engine."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -11,22 +12,42 @@ from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.boxes import TensorSource
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.engines.autocast import Autocast
+from trainyard_plugins.objectives.criterion import Criterion, Reader
+from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.state.rank_state import RankState
 
 
-class Engine(Protocol):
+class Engine(ABC):
     """Its constructor and its methods are collectives. The optimizer step is not its job: that works on `state`."""
 
-    @property
-    def state(self) -> RankState: ...
+    state: RankState
+    criterion: Criterion
 
-    def __init__(self, plan: Plan, mesh: Mesh, blueprint: Blueprint, frozen: TensorSource, autocast: Autocast) -> None:
-        """Gives the blueprint's parameters memory. Those that are trained get their values through `state`."""
+    @abstractmethod
+    def __init__(
+        self,
+        plan: Plan,
+        mesh: Mesh,
+        blueprint: Blueprint,
+        criterion: Criterion,
+        frozen: TensorSource,
+        autocast: Autocast,
+    ) -> None:
+        """Calls `allocate` and `wrap_blocks`. The parameters that are trained get their values through `state`."""
 
+    @abstractmethod
     def backward(self, batches: Sequence[Batch], loss_weight: float) -> Tensor:
         """Queues a step's passes and reductions, and returns this rank's share of the loss sum, on the device."""
 
+    @abstractmethod
     def evaluate(self, batches: Sequence[Batch]) -> float:
         """Returns this rank's share of the loss sum. All ranks bring equally many micro-batches, of one shape."""
 
+    def predict(self, batches: Sequence[Batch], read: Reader, objective: Objective) -> list[Any]:
+        """Runs as `evaluate` does. On the last stage, it returns what `read` makes of each prediction."""
+        with self.criterion.reading(read, objective) as results:
+            self.evaluate(batches)
+        return results
+
+    @abstractmethod
     def close(self) -> None: ...

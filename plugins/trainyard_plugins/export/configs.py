@@ -74,7 +74,7 @@ def write_config(
     if plan.config.model.is_hugging_face:  # some families count their positions from it
         token_ids.pop("pad_token_id", None)
     text |= token_ids
-    if plan.config.task.is_reward:
+    if plan.config.task.has_score_head:
         settings |= {"architectures": [type(model).__name__], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         settings.pop("num_labels", None)
         text["pad_token_id"] = text_config.pad_token_id

@@ -36,17 +36,17 @@ def write_model(
 ) -> int:
     """Returns the number of parameters that were trained or merged."""
     config = _trained_config(plan, checkpoint)
-    is_reward, tokenizer = plan.config.task.is_reward, run_tokenizer(plan.config, sources)
-    model = classifier_skeleton(config) if is_reward else skeleton(config)
-    if is_reward and plan.data and plan.data.pad_token is not None:  # by which transformers finds a text's end
+    has_score_head, tokenizer = plan.config.task.has_score_head, run_tokenizer(plan.config, sources)
+    model = classifier_skeleton(config) if has_score_head else skeleton(config)
+    if has_score_head and plan.data and plan.data.pad_token is not None:  # by which transformers finds a text's end
         tokenizer.pad_token_id = model.config.get_text_config().pad_token_id = plan.data.pad_token
     weights = RunWeights(plan, checkpoint, model)
     if tokenizer is not None:
         write_tokenizer(plan.config, sources, tokenizer, folder)
-    if not is_reward:
+    if not has_score_head:
         write_generation_config(plan, sources, model.config, tokenizer, folder)
     if adapter:
-        _write_adapter(plan, weights, model if is_reward else published_model(config), folder, converted)
+        _write_adapter(plan, weights, model if has_score_head else published_model(config), folder, converted)
         return converted.elements
 
     files = published_files(plan)
@@ -57,11 +57,13 @@ def write_model(
             f"The export needs the model's towers, from the weights at {plan.config.model.path}. Put them back."
         )
     keeps_class = bool(plan.config.model.path) and (is_named or (has_towers_apart and files is not None))
-    keeps_class = keeps_class and not is_reward
+    keeps_class = keeps_class and not has_score_head
     form = PublishedForm(model, files) if files and keeps_class else DefaultForm(model)
     tensors = chain(converted(form.stored(weights.merged())), form.stored([weights.saved_buffers()]), form.untouched())
     write_shards(folder, ((name, tensor.contiguous().clone()) for name, tensor in tensors), shard_bytes)
-    keeps_config = keeps_class or (is_reward and bool(plan.config.model.path) and type(model.config) is type(config))
+    keeps_config = keeps_class or (
+        has_score_head and bool(plan.config.model.path) and type(model.config) is type(config)
+    )
     write_config(
         plan, sources, model, keeps_config, tokenizer, str(DTYPES[converted.dtype]).removeprefix("torch."), folder
     )

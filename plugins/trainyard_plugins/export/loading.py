@@ -9,11 +9,11 @@ VLLM_RANK = 16  # the largest that it takes unless it is told
 
 
 def load_line(plan: Plan, out: Path, adapter: bool) -> str:
-    kind = "SequenceClassification" if plan.config.task.is_reward else "CausalLM"
+    kind = "SequenceClassification" if plan.config.task.has_score_head else "CausalLM"
     if not adapter:
         return f"transformers.AutoModelFor{kind}.from_pretrained({str(out)!r})"
     arguments = [repr(str(out))]
-    if plan.config.task.is_reward:  # an adapter has no config.json to say these
+    if plan.config.task.has_score_head:  # an adapter has no config.json to say these
         arguments.append("num_labels=1")
         if plan.data and plan.data.pad_token is not None:
             arguments.append(f"pad_token_id={plan.data.pad_token}")

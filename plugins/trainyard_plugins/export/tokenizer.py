@@ -1,7 +1,5 @@
 """The run's tokenizer, as transformers loads it."""
 
-import re
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +10,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from trainyard.config.schema import Config
 from trainyard.errors import Refused
 from trainyard.host.hub import pretrained_arguments
+from trainyard.migrations import FORMAT_2, stop_tokens_of_format_2
 from trainyard.plan import Plan
-from trainyard.plan.data import EARLIER_FORMAT
-from trainyard_plugins.data.chat.template import chosen_template
+from trainyard_plugins.data.prepare.chat.template import chosen_template
 from trainyard_plugins.data.tokenizers import BYTES_END, PLAIN_CHAT_TEMPLATE, add_tokens
 from trainyard_plugins.export.sources import Sources
 
@@ -40,20 +38,7 @@ def stop_token_ids(plan: Plan, tokenizer: Any) -> list[int]:
     """Returns the tokens that end the assistant's turns in what the run learned. `tokenizer` is `run_tokenizer`'s."""
     if not plan.config.data.has_messages or plan.data is None:
         return []
-    if plan.data.format != EARLIER_FORMAT:
-        return list(plan.data.stop_tokens)
-    # That format stored none. Its runs learned the special token right after an answer, or else the end token.
-    special = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
-    exchange = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
-    exchanges = [*exchange, exchange[0], {**exchange[1], "reasoning_content": "Let me think."}]
-    text = ""
-    with suppress(Exception):  # a template is a program, and may raise anything
-        text = tokenizer.apply_chat_template(exchanges, tokenize=False)
-    stops = [special.get(stop, tokenizer.eos_token_id) for stop in re.findall(rf"Because\.\s*({pattern})?", text)]
-    stops = stops or [tokenizer.eos_token_id]
-    within_a_turn = {special[stop] for stop in re.findall(rf"Let me think\.\s*({pattern})", text)} - {stops[-1]}
-    return sorted(set(stops) - within_a_turn - {None})
+    return stop_tokens_of_format_2(tokenizer) if plan.data.format == FORMAT_2 else list(plan.data.stop_tokens)
 
 
 def _from_files(name: str) -> Any:

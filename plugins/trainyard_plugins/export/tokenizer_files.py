@@ -41,7 +41,7 @@ def write_tokenizer(config: Config, sources: Sources, tokenizer: Any, folder: Pa
             _replace_template(settings, tokenizer.chat_template, folder)
         if config.data.is_built_in and config.data.added_tokens:
             _add_tokens(settings, tokenizer, config.data.added_tokens, folder)
-        if config.task.is_reward and tokenizer.pad_token and not settings.get("pad_token"):
+        if config.task.has_score_head and tokenizer.pad_token and not settings.get("pad_token"):
             settings["pad_token"] = tokenizer.pad_token
 
 

@@ -1,28 +1,26 @@
 """From a Plan to a Blueprint: the model plugin builds it, and the converters change it."""
 
-from typing import Any
-
 from trainyard.plan import Plan
-from trainyard.registry import is_undeclared, load_plugin
+from trainyard.registry import load_plugin
 from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.converters import chosen_converters
 from trainyard_plugins.models.custom import custom_blueprint
 from trainyard_plugins.models.roles import with_roles
+from trainyard_plugins.objectives.criterion import Criterion
+from trainyard_plugins.objectives.tasks import load_objective
 
 
 def chosen_builder(plan: Plan) -> ModelBuilder | None:
     """Returns None if the plugin makes a plain nn.Module."""
     asked = plan.config.model
-    plugin: Any = load_plugin("models", asked.kind, asked._target_)
-    if isinstance(plugin, ModelBuilder):
-        return plugin
-    return ModelBuilder(plugin) if is_undeclared(plugin, ("plan", "mesh"), asked.args) else None
+    plugin = load_plugin("models", asked.kind, asked._target_)
+    return plugin if isinstance(plugin, ModelBuilder) else None
 
 
-def build_blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
+def build_blueprint(plan: Plan, mesh: Mesh, criterion: Criterion | None = None) -> Blueprint:
     build = chosen_builder(plan) or custom_blueprint
-    blueprint = build(plan, mesh)
+    blueprint = build(plan, mesh, criterion or Criterion(load_objective(plan.config)))
     for convert in chosen_converters(plan):
         blueprint = convert(blueprint, plan)
     return blueprint if plan.roles_by_shape else with_roles(blueprint)

@@ -15,23 +15,22 @@ from trainyard_plugins.base.boxes import Placement, TensorsInMemory
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.seeds import seed_generators
-from trainyard_plugins.models.inner import inner_matrices
-from trainyard_plugins.objectives.objective import Objective
+from trainyard_plugins.models.hidden_matrices import hidden_matrices
+from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.predictions import ModelOutput
-from trainyard_plugins.objectives.tasks import load_objective
 
 
 class TaskNetwork(nn.Module):
-    def __init__(self, model: nn.Module, objective: Objective, dtype: torch.dtype, is_last: bool) -> None:
+    def __init__(self, model: nn.Module, criterion: Criterion, dtype: torch.dtype, is_last: bool) -> None:
         super().__init__()
-        self.model, self.objective, self.dtype, self.is_last = model, objective, dtype, is_last
+        self.model, self.criterion, self.dtype, self.is_last = model, criterion, dtype, is_last
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
-        inputs = self.objective.inputs(batch) if incoming is None else incoming
+        inputs = self.criterion.objective.inputs(batch) if incoming is None else incoming
         output = self.model(inputs.to(self.dtype) if inputs.is_floating_point() and incoming is None else inputs)
         if not self.is_last:
             return Output(output, None)
-        return Output(None, self.objective.loss_sum(ModelOutput(output), batch, loss_weight))
+        return Output(None, self.criterion(ModelOutput(output), batch, loss_weight))
 
 
 def build_model(plan: Plan) -> nn.Module:
@@ -68,7 +67,7 @@ def _stages(layers: Sequence[nn.Module], count: int) -> list[nn.Sequential]:
     return [nn.Sequential(*layers[start:stop]) for start, stop in zip(cuts, [*cuts[1:], len(layers)], strict=True)]
 
 
-def custom_blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
+def custom_blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
     model, dtype = build_model(plan), DTYPES[plan.config.precision.weights]
     stages: Sequence[nn.Module] = _stages(layers_of(model), mesh.pipe.size) if mesh.pipe.size > 1 else [model]
     part, placements = stages[mesh.pipe.rank], {}
@@ -91,7 +90,7 @@ def custom_blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
     units = layers_of(part) or (list(lists[0]) if lists else list(part.children()))
     # Recomputing a layer with running statistics would update them twice.
     blocks = [unit for unit in units if list(unit.parameters()) and not persistent_buffers(unit)]
-    network = TaskNetwork(part, load_objective(plan.config.task), dtype, mesh.is_last_stage)
+    network = TaskNetwork(part, criterion, dtype, mesh.is_last_stage)
     return Blueprint(
-        network, placements, source, blocks, buffers, inner_matrices=inner_matrices(model, layers_of(model))
+        network, placements, source, blocks, buffers, hidden_matrices=hidden_matrices(model, layers_of(model))
     )

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainyard.plan.shape import loss_chunk_tokens
-from trainyard_plugins.base.batch import IGNORED, Batch, MixedBatch, on_host, send
+from trainyard_plugins.base.batch import IGNORED, Batch, on_host, send
 from trainyard_plugins.base.collectives import spread
 from trainyard_plugins.base.mesh import Axis
 
@@ -41,16 +41,17 @@ def counted_rows(hidden: Tensor, weight: Tensor, batch: Batch, vocabulary: Vocab
     return spread(rows.to(dtype), vocabulary.axis), targets, counted
 
 
-def output_loss(hidden: Tensor, weight: Tensor, batch: Batch, loss_weight: float, vocabulary: Vocabulary) -> Tensor:
+def output_loss(
+    hidden: Tensor, weight: Tensor, batch: Batch, loss_weight: float, vocabulary: Vocabulary, by_row: Tensor | None
+) -> Tensor:
     """The sum of the counted tokens' losses, in fp32."""
-    rows, targets, _ = counted_rows(hidden, weight, batch, vocabulary)
+    rows, targets, counted = counted_rows(hidden, weight, batch, vocabulary)
     with torch.autocast(hidden.device.type, enabled=False):
         total, each = _OutputLoss.apply(
             rows, weight.to(rows.dtype), targets, loss_weight, vocabulary, torch.is_grad_enabled()
         )
-    host = on_host(batch)
-    if isinstance(host, MixedBatch):
-        host.token_losses = each
+    if by_row is not None:
+        by_row.index_add_(0, send(counted // batch["labels"].shape[1], hidden.device), each.to(by_row.dtype))
     return total
 
 

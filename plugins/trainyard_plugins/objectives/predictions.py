@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from trainyard.plan.shape import loss_chunk_tokens
-from trainyard_plugins.base.batch import IGNORED, Batch, MixedBatch, on_host, send
+from trainyard_plugins.base.batch import IGNORED, Batch
 from trainyard_plugins.base.collectives import spread, sum_parts
 from trainyard_plugins.objectives.cross_entropy import Vocabulary, output_loss
 from trainyard_plugins.objectives.log_probs import output_log_probs
@@ -31,12 +31,11 @@ class ModelOutput:
     def label_log_probs(self, batch: Batch) -> Tensor:
         return self.log_probs(batch["labels"])
 
-    def cross_entropy_sum(self, batch: Batch, loss_weight: float) -> Tensor:
-        losses, host = -self.log_probs(batch["labels"]).flatten(), on_host(batch)
-        if isinstance(host, MixedBatch):
-            counted = (host["labels"].flatten() != IGNORED).nonzero().flatten()
-            host.token_losses = losses.detach().index_select(0, send(counted, losses.device))
-        return losses.sum()
+    def cross_entropy_sum(self, batch: Batch, loss_weight: float, by_row: Tensor | None = None) -> Tensor:
+        losses = -self.log_probs(batch["labels"])
+        if by_row is not None:
+            by_row += losses.detach().sum(1, dtype=by_row.dtype)
+        return losses.flatten().sum()
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ class HiddenStates:
     def label_log_probs(self, batch: Batch) -> Tensor:
         return output_log_probs(self.hidden, self.weight, batch, self.vocabulary)
 
-    def cross_entropy_sum(self, batch: Batch, loss_weight: float) -> Tensor:
-        return output_loss(self.hidden, self.weight, batch, loss_weight, self.vocabulary)
+    def cross_entropy_sum(self, batch: Batch, loss_weight: float, by_row: Tensor | None = None) -> Tensor:
+        return output_loss(self.hidden, self.weight, batch, loss_weight, self.vocabulary, by_row)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         vocabulary = self.vocabulary

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trainyard_plugins.base.batch import Batch, DeviceBatch, MixedBatch, on_host
+from trainyard_plugins.base.batch import Batch, DeviceBatch, on_host
 from trainyard_plugins.base.collectives import gather_sequence, sum_parts
 from trainyard_plugins.base.mesh import Axis
 from trainyard_plugins.base.sequences import own_tokens
@@ -25,18 +25,17 @@ class SplitPrediction:
         return gather_sequence(self.own.log_probs(own_tokens(labels, self.ranks)), self.ranks)
 
     def label_log_probs(self, batch: Batch) -> Tensor:
-        part = {"labels": own_tokens(on_host(batch)["labels"], self.ranks).contiguous()}
-        return gather_sequence(self.own.label_log_probs(DeviceBatch(part, batch["labels"].device)), self.ranks)
+        return gather_sequence(self.own.label_log_probs(self._own_labels(batch)), self.ranks)
 
-    def cross_entropy_sum(self, batch: Batch, loss_weight: float) -> Tensor:
-        whole = on_host(batch)
-        part: Batch = {"labels": own_tokens(whole["labels"], self.ranks).contiguous()}
-        if isinstance(whole, MixedBatch):
-            part = MixedBatch(part, whole.sources)
-        total = self.own.cross_entropy_sum(DeviceBatch(part, batch["labels"].device), loss_weight)
-        if isinstance(whole, MixedBatch) and isinstance(part, MixedBatch):
-            whole.token_losses = part.token_losses
+    def cross_entropy_sum(self, batch: Batch, loss_weight: float, by_row: Tensor | None = None) -> Tensor:
+        total = self.own.cross_entropy_sum(self._own_labels(batch), loss_weight, by_row)
+        if by_row is not None:
+            self.ranks.sum_(by_row)
         return sum_parts(total, self.ranks)
+
+    def _own_labels(self, batch: Batch) -> Batch:
+        labels = own_tokens(on_host(batch)["labels"], self.ranks).contiguous()
+        return DeviceBatch({"labels": labels}, batch["labels"].device)
 
 
 def joined(own: Prediction, ranks: Axis) -> Prediction:

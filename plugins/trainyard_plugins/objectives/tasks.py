@@ -5,13 +5,14 @@ from typing import Any, Protocol, runtime_checkable
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainyard.config.sections.training import TaskConfig
+from trainyard.config.overrides import format_changes
+from trainyard.config.schema import Config
+from trainyard.config.sections.training import Requirements
 from trainyard.errors import Refused
 from trainyard.registry import call_plugin
 from trainyard_plugins.base.batch import IGNORED, Batch
 from trainyard_plugins.objectives.next_token import NextToken
 from trainyard_plugins.objectives.objective import Objective, Prediction
-from trainyard_plugins.objectives.preference import DirectPreference, Reward
 
 
 @runtime_checkable
@@ -40,18 +41,33 @@ class TaskObjective(Objective):
         return self.task.loss_sum(prediction.output(), batch)
 
 
-def load_objective(asked: TaskConfig) -> Objective:
-    if asked.compares_pairs:
-        return DirectPreference(asked) if asked.is_dpo else Reward(asked)
-    plugin = call_plugin("tasks", asked.kind, asked._target_, **asked.args)
+def load_objective(config: Config) -> Objective:
+    """Makes the objective, and holds it to the requirements that the run was planned with."""
+    task = config.task
+    objective = _objective(task.kind, task._target_, task.arguments, len(config.data.weights))
+    if objective.requires != task.requires:
+        keys = format_changes({f"task.{name}": value for name, value in objective.requires._asdict().items()})
+        raise Refused(
+            f"The task {task._target_ or task.kind} requires {' '.join(keys)}, and the run was planned otherwise. Set "
+            "those keys, or leave them unset and launch where the task can be imported."
+        )
+    return objective
+
+
+def requirements(kind: str, target: str | None, arguments: dict[str, Any]) -> Requirements:
+    """Answers the launcher, which plans with them."""
+    return _objective(kind, target, arguments, sources=0).requires
+
+
+def _objective(kind: str, target: str | None, arguments: dict[str, Any], sources: int) -> Objective:
+    plugin = call_plugin("tasks", kind, target, **arguments)
     if isinstance(plugin, Objective):
         return plugin
     if type(plugin) is CausalLanguageModelling:  # the same loss, without the whole logits
-        return NextToken()
+        return NextToken(sources if sources > 1 else 0)
     if not isinstance(plugin, Task):
         raise Refused(
-            f"The task {asked._target_ or asked.kind} must have the methods count, inputs and loss_sum, "
-            "or be a subclass of Objective."
+            f"The task {target or kind} must have the methods count, inputs and loss_sum, or subclass Objective."
         )
     return TaskObjective(plugin)
 

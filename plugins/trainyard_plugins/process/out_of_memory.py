@@ -26,8 +26,8 @@ def describe_out_of_memory(error: BaseException, plan: Plan, folder: RunFolder, 
     asked = str(error).partition("ried to allocate ")[2].partition(". ")[0]
     refused = f", and then could not get {asked}" if asked else ""
     lines = [f"Rank {rank} ran out of memory. {_real_use(plan)}{refused}. {estimate}"]
-    if plan.leaner:
-        command = ["trainyard", "train", "--config-dir", str(folder.path), *format_changes(plan.leaner)]
+    if plan.memory_fix:
+        command = ["trainyard", "train", "--config-dir", str(folder.path), *format_changes(plan.memory_fix)]
         lines += ["This goes on with the same learning in less:", "", f"  {shlex.join(command)}"]
     else:
         lines.append("No setting is left that learns the same in less. Use more devices, or a shorter data.seq_len.")

@@ -31,7 +31,7 @@ class StepResult:
     skipped: bool
     optimizer_seconds: float
     stop: bool  # some rank was asked to
-    riders: list[float]  # summed over the ranks
+    metric_sums: list[float]  # summed over the ranks
 
 
 class Step:
@@ -41,9 +41,9 @@ class Step:
         state: RankState,
         slices: list[OwnedSlice],
         notify: Callable[[str], None],
-        inner_matrices: Collection[str] | None = None,
+        hidden_matrices: Collection[str] | None = None,
     ) -> None:
-        """A collective. `inner_matrices` is the blueprint's."""
+        """A collective. `hidden_matrices` is the blueprint's."""
         self.plan, self.state, self.mesh = plan, state, state.mesh
         precision, clipping = plan.config.precision, plan.config.clipping
         self.scaler = LossScaler(precision)
@@ -53,7 +53,7 @@ class Step:
         self.max_value = clipping.max_value if clipping.kind == "value" else math.inf
 
         # Kernels of one rule would each give the same warning.
-        self.updaters = make_updaters(plan, state, slices, inner_matrices, cache(notify))
+        self.updaters = make_updaters(plan, state, slices, hidden_matrices, cache(notify))
         # The sum of squares, the sum of losses, and the number of ranks that want to stop.
         device = state.flat_buffers[0].master.device
         self.totals = torch.zeros(3, dtype=torch.float64, device=device)
@@ -63,12 +63,12 @@ class Step:
         """Returns what each micro-batch's loss sum is multiplied by. The reduction will divide by dp."""
         return self.scaler.state.scale * self.delay * self.mesh.data.size / max(count, 1)
 
-    def run(self, loss_sum: Tensor, count: int, stop: bool, riders: Tensor | None = None) -> StepResult:
-        """`riders` are numbers that need a sum over all ranks too. They share the step's collective and its wait."""
-        if riders is not None:
-            if len(self.totals) != 3 + len(riders):
-                self.totals = self.totals.new_zeros(3 + len(riders))
-            self.totals[3:].copy_(riders, non_blocking=True)
+    def run(self, loss_sum: Tensor, count: int, stop: bool, metric_sums: Tensor | None = None) -> StepResult:
+        """`metric_sums` need a sum over all ranks too. They share the step's collective and its wait."""
+        if metric_sums is not None and len(metric_sums):
+            if len(self.totals) != 3 + len(metric_sums):
+                self.totals = self.totals.new_zeros(3 + len(metric_sums))
+            self.totals[3:].copy_(metric_sums, non_blocking=True)
         self.totals[1].copy_(loss_sum, non_blocking=True)
         self.totals[2].fill_(stop)
         self.state.synchronize()  # for reductions on other streams, and as backward is not the step's time

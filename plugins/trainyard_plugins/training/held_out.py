@@ -26,7 +26,7 @@ def job(plan: Plan, folder: RunFolder, _wants_to_stop: Callable[[], bool]) -> No
         if path and not asked["takes_all"]:
             raise Refused("This run has no held-out data. Name some in data.eval_path.")
         trainer.samples.held_out = trainer.samples  # nothing of it is trained on here
-    trainer.prepare_reference(folder.path, steps=0)
+    trainer.prepare(folder.path, steps=0)
     metrics: dict[str, Any] = {"step": trainer.steps_done, **trainer.held_out_metrics()}
     if plan.config.train.sample_prompts:
         metrics["samples"] = Sampler(trainer).answers()

@@ -28,8 +28,8 @@ def train(plan: Plan, folder: RunFolder, wants_to_stop: Callable[[], bool]) -> N
         say(message, "warning: ")
 
     trainer = Trainer(plan, newest_intact(folder.checkpoints, mesh.host, notify), notify)
-    trainer.loader.skipped = sorted({*trainer.loader.skipped, *mesh.host.gather(read_skips(folder, plan))[0]})
-    if not trainer.prepare_reference(folder.path, say, wants_to_stop=wants_to_stop):
+    trainer.source.skip(mesh.host.gather(read_skips(folder, plan))[0])
+    if not trainer.prepare(folder.path, say, wants_to_stop=wants_to_stop):
         return
     gc.collect()
     gc.freeze()  # later collections would walk all of torch again, on each rank at another step

@@ -3,34 +3,17 @@
 There is no cache of keys and values, so each token takes a forward pass. That is what makes it work in every layout.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-from torch import Tensor
 
 from trainyard.errors import Refused
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan.fp8 import ALIGNMENT
 from trainyard_plugins.base.batch import IGNORED, Batch, on_host
-from trainyard_plugins.data.records import BadRecord
+from trainyard_plugins.data.prepare.records import BadRecord
 from trainyard_plugins.data.tokenizers import load_tokenizer
 from trainyard_plugins.objectives.next_token import NextToken
 from trainyard_plugins.objectives.objective import Prediction
 from trainyard_plugins.training.trainer import Trainer
-
-
-class _Greedy(NextToken):
-    """Keeps the likeliest token at the one place that has a label."""
-
-    def __init__(self, vocab: int) -> None:
-        self.vocab = vocab  # an embedding may have rows that are no tokens
-        self.token: int | None = None
-
-    def loss_sum(self, prediction: Prediction, batch: Batch, loss_weight: float) -> Tensor:
-        logits = prediction.output()[0, int(on_host(batch)["labels"][0].argmax())]
-        self.token = int(logits[: self.vocab].argmax())
-        return logits.new_zeros(())
 
 
 class Sampler:
@@ -50,7 +33,7 @@ class Sampler:
         plan = self.trainer.plan
         if not (plan.data and plan.data.stop_tokens):  # no record went through a chat template
             return [*self.tokenizer.opening, *self.tokenizer.encode([prompt])[0].tolist()]
-        from trainyard_plugins.data.chat.template import ChatTemplate  # jinja2 is slow to import
+        from trainyard_plugins.data.prepare.chat.template import ChatTemplate  # jinja2 is slow to import
 
         try:
             text = ChatTemplate(plan.config.data, self.tokenizer).render(
@@ -62,34 +45,20 @@ class Sampler:
 
     def answers(self) -> list[dict[str, str]]:
         """A collective."""
-        with self._predicting() as greedy:
-            return [
-                {"prompt": prompt, "answer": self._answer(tokens, greedy)} for prompt, tokens in self.prompts.items()
-            ]
+        return [{"prompt": prompt, "answer": self._answer(tokens)} for prompt, tokens in self.prompts.items()]
 
-    @contextmanager
-    def _predicting(self) -> Iterator[_Greedy]:
-        greedy = _Greedy(self.tokenizer.vocab)
-        holders = {
-            module: module.objective
-            for module in self.trainer.blueprint.network.modules()
-            if hasattr(module, "objective")
-        }
-        for module in holders:
-            vars(module)["objective"] = greedy
-        try:
-            yield greedy
-        finally:
-            for module, objective in holders.items():
-                vars(module)["objective"] = objective
+    def _likeliest(self, prediction: Prediction, batch: Batch) -> int:
+        """Reads the one place that has a label. An embedding may have rows that are no tokens."""
+        logits = prediction.output()[0, int(on_host(batch)["labels"][0].argmax())]
+        return int(logits[: self.tokenizer.vocab].argmax())
 
-    def _answer(self, prompt: list[int], greedy: _Greedy) -> str:
+    def _answer(self, prompt: list[int]) -> str:
         config, mesh = self.trainer.plan.config, self.trainer.mesh
         most = min(len(prompt) + config.train.sample_tokens, self.widest)
         width, tokens = min(-(-most // self.unit) * self.unit, self.widest), list(prompt)
         while len(tokens) < most:
-            self.trainer.forward([_row(tokens, width)])
-            token = mesh.host_world.gather(greedy.token)[-1]  # the last rank is on the last stage
+            (own,) = self.trainer.predict([_row(tokens, width)], self._likeliest, NextToken())
+            token = mesh.host_world.gather(own)[-1]  # ranks that round otherwise must not part
             if token in self.stops:
                 break
             tokens.append(token)

@@ -1,13 +1,18 @@
 """One rank's model, data and engine, put together as the Plan says."""
 
+import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.registry import load_plugin
 from trainyard.runs.checkpoints import OPTIMIZER_PREFIX
@@ -21,21 +26,20 @@ from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.checkpoints.start import starting_checkpoints
 from trainyard_plugins.checkpoints.writer import Snapshot, take_snapshot
 from trainyard_plugins.data.custom import load_samples
-from trainyard_plugins.data.loader import Loader
 from trainyard_plugins.data.order import evaluation_rounds
-from trainyard_plugins.data.pair_rows import PairRows
+from trainyard_plugins.data.source import Preparation, SourceContext
 from trainyard_plugins.engines.autocast import Autocast
 from trainyard_plugins.engines.protocol import Engine
 from trainyard_plugins.models.build import build_blueprint
+from trainyard_plugins.objectives.criterion import Criterion, Reader
+from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.objectives.tasks import load_objective
 from trainyard_plugins.state.slices import WEIGHT, fill, list_slices, load_weights
 from trainyard_plugins.step.scaler import ScalerState
 from trainyard_plugins.step.step import Step
-from trainyard_plugins.training.course import Plateau, is_due
-from trainyard_plugins.training.pair_metrics import pair_metrics, pair_rates, pair_sums
-from trainyard_plugins.training.recent import Recent
-from trainyard_plugins.training.reference import ReferencePass
-from trainyard_plugins.training.sources import source_losses, source_sums
+from trainyard_plugins.training.early_stopping import EarlyStopping
+from trainyard_plugins.training.intervals import is_due
+from trainyard_plugins.training.spike_detector import SpikeDetector
 
 
 class Trainer:
@@ -43,62 +47,71 @@ class Trainer:
 
     def __init__(self, plan: Plan, resume: Checkpoint | None = None, notify: Callable[[str], None] = print) -> None:
         self.plan, self.mesh, config = plan, build_mesh(plan.parallel, plan.device), plan.config
-        self.objective, self.samples = load_objective(config.task), load_samples(plan)
-        self.loader = Loader(self.samples, plan, self.mesh)
-        self.blueprint = blueprint = build_blueprint(plan, self.mesh)
+        self.objective, self.samples = load_objective(config), load_samples(plan)
+        self.criterion = Criterion(self.objective)
+        self.source = self.objective.batch_source(SourceContext(plan, self.mesh, self.samples, self.predict))
+        self.blueprint = blueprint = build_blueprint(plan, self.mesh, self.criterion)
         for warning in blueprint.warnings:
             notify(warning)
         self.checkpoints = checkpoints = starting_checkpoints(plan, blueprint, resume, self.mesh.host)
         weights = LayeredWeights(checkpoints, blueprint.source)
         allow_tf32(config.precision.tf32 and config.has_effect("precision.tf32"))
         self.autocast = Autocast(config.precision, self.mesh.device)
-        self.engine: Engine = load_plugin("engines", "deepspeed")(plan, self.mesh, blueprint, weights, self.autocast)
+        engine = load_plugin("engines", "deepspeed")
+        self.engine: Engine = engine(plan, self.mesh, blueprint, self.criterion, weights, self.autocast)
         self.slices = list_slices(self.engine.state, blueprint.placements)
-        self.optimizer = Step(plan, self.engine.state, self.slices, notify, blueprint.inner_matrices)
+        self.optimizer = Step(plan, self.engine.state, self.slices, notify, blueprint.hidden_matrices)
         load_weights(self.engine.state, self.slices, weights)
         self.buffers = blueprint.buffers
         self.steps_done = 0
-        self.stop_agreed = False
-        self.recent, self.plateau = Recent(), Plateau()
+        self.stop_agreed = self._is_prepared = False
+        self.batches: list[Batch] = []  # this rank's, of the last step
+        self.spikes, self.early_stopping = SpikeDetector(), EarlyStopping()
         self.seconds_alone = 0.0  # of the last step: outside the engine, and waiting for no other rank
         self._step_ended, self._has_stepped = time.perf_counter(), False
         self._load_buffers(checkpoints)
         if resume:
             self._restore(resume)
-        self._lacks_reference = config.task.needs_reference
 
     def _load_buffers(self, checkpoints: Sequence[Checkpoint]) -> None:
         for checkpoint in reversed(checkpoints):
             for name in self.buffers.keys() & checkpoint.shapes.keys():
                 self.buffers[name].copy_(checkpoint.read_whole(BUFFER, name))
 
-    def prepare_reference(
+    def prepare(
         self,
         run: Path | None = None,
         say: Callable[[str], None] = lambda _: None,
         steps: int | None = None,
         wants_to_stop: Callable[[], bool] = bool,
     ) -> bool:
-        """Gives DPO its reference, and keeps that in `run`. The first step or evaluation does it, if nobody has.
+        """Lets the batch source prepare, and keep what it finds in `run`. The first step does it, if nobody has.
 
         With `steps`, it serves only so many of them. Returns False if it was stopped, and no step may follow.
         """
-        if not self._lacks_reference:
-            return True
-        assert isinstance(self.samples, PairRows)
-        resumes, train = self.steps_done > 0, self.plan.config.train
-        skips = max(len(self.loader.skipped), train.max_rollbacks if train.on_spike == "rollback" else 0)
-        batches = self.plan.steps + skips if steps is None else steps
-        reference = ReferencePass(self.plan, self.mesh, self.samples, self.forward, run, resumes)
-        is_complete = True
-        if not resumes:
-            is_complete = reference.complete(batches, say, wants_to_stop)
-        elif reference.missing(batches):  # the run was extended
+        if not self._is_prepared:
+            train = self.plan.config.train
+            skips = max(len(self.source.skipped), train.max_rollbacks if train.on_spike == "rollback" else 0)
+            preparation = Preparation(
+                batches=self.plan.steps + skips if steps is None else steps,
+                folder=run,
+                resumes=self.steps_done > 0,
+                starting_weights=self._starting_weights,
+                say=say,
+                wants_to_stop=wants_to_stop,
+            )
+            self._is_prepared = self.source.prepare(preparation)
+        return self._is_prepared
+
+    @contextmanager
+    def _starting_weights(self) -> Iterator[None]:
+        if self._is_prepared or not self.plan.config.task.requires.reference:
+            raise Refused("starting_weights() works only in a source's prepare, under Requirements(reference=True).")
+        if self.steps_done:
             self._load(starting_checkpoints(self.plan, self.blueprint, None, self.mesh.host))
-            is_complete = reference.complete(batches, say, wants_to_stop)
+        yield
+        if self.steps_done:
             self._load(self.checkpoints)
-        self._lacks_reference = not is_complete
-        return is_complete
 
     def _load(self, checkpoints: Sequence[Checkpoint]) -> None:
         with long_work("loading weights"):
@@ -121,10 +134,14 @@ class Trainer:
                 fill([self.slices[index] for index in updater.places], kind, CheckpointSource(checkpoint, kind))
         self.steps_done, step.updates = progress["step"], progress["updates"]
         step.scaler.state = ScalerState(**progress["scaler"])
-        self.recent, self.plateau = Recent(progress.get("recent")), Plateau(**progress.get("plateau", {}))
+        self.spikes, self.early_stopping = (
+            SpikeDetector(progress.get("recent")),
+            EarlyStopping(**progress.get("plateau", {})),
+        )
         if not self.has_held_out_of(progress):
-            self.plateau = Plateau()
-        self.loader.skipped = sorted({*self.loader.skipped, *progress.get("skipped_batches", ())})
+            self.early_stopping = EarlyStopping()
+        self.source.skip(progress.get("skipped_batches", ()))
+        self.source.restore(progress.get("source", {}))
         if step.updates:
             names = [name for name in checkpoint.shapes if name.startswith(OPTIMIZER_PREFIX)]
             for optimizer in step.torch_optimizers:
@@ -135,50 +152,65 @@ class Trainer:
         return progress.get("held_out") in (None, self.plan.data and self.plan.data.held_out_digest)
 
     def snapshot(self, copy: bool = False) -> Snapshot:
-        """The step number is the data position and the random state too: both are derived from it."""
+        """The place in the samples' order and the random state are derived from the step number."""
         step, mesh = self.optimizer, self.mesh
         progress = {"step": self.steps_done, "updates": step.updates, "scaler": asdict(step.scaler.state)}
-        progress |= {"recent": self.recent.saved(), "skipped_batches": sorted(self.loader.skipped)}
-        progress |= {"plateau": asdict(self.plateau), "held_out": self.plan.data and self.plan.data.held_out_digest}
+        progress |= {"recent": self.spikes.saved(), "skipped_batches": self.source.skipped}
+        progress["source"] = json.loads(json.dumps(self.source.state()))  # a copy, as another thread writes it
+        progress |= {
+            "plateau": asdict(self.early_stopping),
+            "held_out": self.plan.data and self.plan.data.held_out_digest,
+        }
         whole = dict(self.buffers)
         for optimizer in step.torch_optimizers:
             whole |= optimizer.whole_state()
         return take_snapshot(progress, self.slices, whole if mesh.data.rank == mesh.tensor.rank == 0 else {}, copy)
 
-    def evaluate(self) -> float:
-        """Returns the mean loss over all of the held-out data."""
-        return self.held_out_metrics()["eval_loss"]
-
-    def forward(self, batches: Sequence[Batch]) -> float:
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         beat("evaluating")
         with self.blueprint.network.register_forward_pre_hook(lambda *_: beat("evaluating")):
-            return self.engine.evaluate(batches)
+            yield
+
+    def predict(self, batches: Sequence[Batch], read: Reader, objective: Objective | None = None) -> list[Any]:
+        """Returns what `read` makes of each prediction, on the host of every rank that has these micro-batches."""
+        mesh = self.mesh
+        with self._evaluating():
+            results = tree_map_only(Tensor, Tensor.cpu, self.engine.predict(batches, read, objective or self.objective))
+        if mesh.pipe.size > 1:
+            results = mesh.host_world.gather(results)[-(mesh.world.size // mesh.pipe.size) :][mesh.place_in_stage]
+        if len(results) != len(batches):
+            raise Refused("The objective needs the model's predictions. Let the model's builder take `criterion`.")
+        return results
+
+    def _take_sums(self) -> Tensor:
+        sums = self.criterion.take_sums(self.mesh.device)
+        return sums if self.mesh.reports_loss else sums.zero_()
+
+    def _summarize(self, sums: Sequence[float], count: float) -> dict[str, float]:
+        return self.objective.summarize(dict(zip(self.objective.sum_names, sums, strict=True)), count)
 
     def held_out_metrics(self) -> dict[str, float]:
         samples, mesh = self.samples.held_out, self.mesh
         assert samples is not None
-        self.prepare_reference()
-        loss = count = 0.0
-        of_pairs = pair_sums((), mesh)
-        for rows, counts in evaluation_rounds(
-            len(samples), self.plan.batch.micro_size, mesh.batch.size, mesh.batch.rank
-        ):
-            batches = [samples.batch(indices) for indices in rows]
-            part = self.forward(batches)
+        self.prepare()
+        totals = torch.zeros(2 + len(self.objective.sum_names), dtype=torch.float64, device=mesh.device)
+        rounds = evaluation_rounds(len(samples), self.plan.batch.micro_size, mesh.batch.size, mesh.batch.rank)
+        for rows, counts in rounds:
+            batches = [self.source.held_out_batch(samples, indices) for indices in rows]
+            with self._evaluating():
+                loss, sums = self.engine.evaluate(batches), self._take_sums()
             if counts and mesh.is_last_stage and mesh.reports_loss:
-                loss, count = loss + part, count + sum(map(self.objective.count, batches))
-                of_pairs += pair_sums(batches, mesh)
-        loss, count = mesh.world.sum_(torch.tensor([loss, count], dtype=torch.float64, device=mesh.device)).tolist()
+                totals += torch.cat([sums.new_tensor([loss, sum(map(self.objective.count, batches))]), sums])
+        loss, count, *named = mesh.world.sum_(totals).tolist()
         loss /= max(count, 1)
-        metrics = {"loss": loss, **self.objective.metrics(loss)}
-        if self.plan.config.task.compares_pairs:
-            metrics |= pair_metrics(mesh.world.sum_(of_pairs).tolist())
+        metrics = {"loss": loss, **self.objective.metrics(loss), **self._summarize(named, count)}
         return {f"eval_{name}": value for name, value in metrics.items()}
 
     @property
     def is_out_of_patience(self) -> bool:
         patience = self.plan.config.train.patience
-        return patience is not None and self.plateau.evaluations >= patience
+        return patience is not None and self.early_stopping.evaluations >= patience
 
     def is_due(self, every: int, per_epoch: int) -> bool:
         """Says whether the step that has just ended is one of these."""
@@ -191,39 +223,39 @@ class Trainer:
         self._step_ended += time.perf_counter() - asked
         return answer
 
-    def next_batches(self) -> tuple[list[Batch], int]:
-        """Returns this rank's micro-batches, and the count of the whole global batch."""
-        batches = self.loader.batches(self.steps_done)
-        count = torch.tensor(sum(map(self.objective.count, batches)))
+    def next_batches(self) -> tuple[list[Batch], int, int]:
+        """Returns this rank's micro-batches, and the count and the counted tokens of the whole global batch."""
+        batches, objective = self.source.batches(self.steps_done), self.objective
+        own = torch.tensor([sum(map(objective.count, batches)), sum(map(objective.counted_tokens, batches))])
         self.seconds_alone = time.perf_counter() - self._step_ended
-        return batches, int(self.mesh.host_data.sum_(count)) // self.mesh.context.size
+        count, tokens = (int(total) // self.mesh.context.size for total in self.mesh.host_data.sum_(own))
+        return batches, count, tokens
 
     def step(self, stop: bool = False) -> dict[str, Any]:
         """Takes a step, and returns its line of metrics. If any rank passes `stop`, all get `stop_agreed`."""
-        self.prepare_reference()
+        self.prepare()
         started, mesh, step = time.perf_counter(), self.mesh, self.steps_done + 1
         is_first = not self._has_stepped  # which builds kernels
         beat(f"loading the samples of step {step}", is_first)
-        batches, count = self.next_batches()
+        self.batches, count, tokens = self.next_batches()
         torch.manual_seed(seed_generators(self.plan.config.train.seed, self.steps_done, mesh.data.rank, mesh.pipe.rank))
         beat(f"in forward or backward of step {step}", is_first)
-        loss_sum = self.engine.backward(batches, self.optimizer.loss_weight(count))
+        loss_sum = self.engine.backward(self.batches, self.optimizer.loss_weight(count))
         beat(f"loading the samples of step {step + 1}", is_first)
         computed = time.perf_counter()
-        self.loader.prefetch(step)
+        self.source.prefetch(step)
         self.seconds_alone += time.perf_counter() - computed
         beat(f"in the update of step {step}", is_first)
-        sums = source_sums(batches, self.samples.sources, mesh) if self.samples.sources > 1 else None
-        compares_pairs = self.plan.config.task.compares_pairs
-        record = asdict(self.optimizer.run(loss_sum, count, stop, pair_sums(batches, mesh) if compares_pairs else sums))
-        totals = record.pop("riders")
-        record |= pair_metrics(totals) if compares_pairs else source_losses(totals)
+        record = asdict(self.optimizer.run(loss_sum, count, stop, self._take_sums()))
+        own = self._summarize(record.pop("metric_sums"), count)
+        if taken := own.keys() & {*record, "step"}:
+            raise Refused(f"Every step reports {min(taken)} already. Give your objective's metric another name.")
         self.steps_done, self.stop_agreed, self._has_stepped = step, record.pop("stop"), True
         beat(f"between step {step} and the next")
         self._step_ended = time.perf_counter()
         seconds = self._step_ended - started
-        rates = pair_rates(totals, seconds) if compares_pairs else {"tokens_per_second": count / seconds}
-        return {"step": step, **record, **rates, "step_seconds": seconds}
+        rates = {f"{self.objective.count_name}_per_second": count / seconds, "tokens_per_second": tokens / seconds}
+        return {"step": step, **record, **own, **rates, "step_seconds": seconds}
 
     def close(self) -> None:
         self.engine.close()

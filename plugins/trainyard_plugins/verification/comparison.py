@@ -13,6 +13,7 @@ from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.base.seeds import derive_seed
 from trainyard_plugins.data.order import batch_indices
+from trainyard_plugins.data.source import BatchSource
 from trainyard_plugins.state.slices import WEIGHT
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.plain_models import switch_off_dropout
@@ -65,6 +66,15 @@ def distance(these: Mapping[str, Tensor], those: Mapping[str, Tensor]) -> float:
     return math.sqrt(sum(squares))
 
 
+def batches_of_step(trainer: Trainer) -> list[Batch]:
+    """A collective. What a source of the user's makes has no other definition, so the run's own batches are taken."""
+    mesh = trainer.mesh
+    if not trainer.plan.config.task.is_own or type(trainer.source) is BatchSource:
+        return global_batch(trainer, trainer.steps_done - 1) if mesh.world.rank == 0 else []
+    gathered = mesh.host_world.gather(trainer.batches if mesh.reports_loss and mesh.is_first_stage else [])
+    return [batch for of_rank in gathered for batch in of_rank]
+
+
 def global_batch(trainer: Trainer, steps_done: int) -> list[Batch]:
     sizes, seed, samples = trainer.plan.batch, trainer.plan.config.train.seed, trainer.samples
     indices = batch_indices(seed, len(samples), sizes.global_size, steps_done)
@@ -73,11 +83,11 @@ def global_batch(trainer: Trainer, steps_done: int) -> list[Batch]:
 
 
 def last_step(trainer: Trainer, updates: int) -> int:
-    """Returns the step by which the run must have made so many updates, and gives DPO its reference up to there."""
+    """Returns the step by which the run must have made so many updates, and prepares its batches up to there."""
     config = trainer.plan.config
-    saves_passes = config.task.needs_reference and config.precision.dtype != "fp16"  # which alone scales its loss
+    saves_passes = config.task.requires.reference and config.precision.dtype != "fp16"  # which alone scales its loss
     last = updates + (1 if saves_passes else MOST_SKIPS)
-    trainer.prepare_reference(steps=last + 1)
+    trainer.prepare(steps=last + 1)
     return last
 
 
@@ -96,9 +106,9 @@ def compare(plan: Plan, steps: int, realign: bool = True) -> list[ComparedStep]:
         record = trainer.step()
         if record["skipped"]:
             continue
-        weights = gather_weights(trainer)
+        weights, batches = gather_weights(trainer), batches_of_step(trainer)
         if reference:
-            loss, norm = reference.step(global_batch(trainer, record["step"] - 1), record["lr"])
+            loss, norm = reference.step(batches, record["lr"])
             change = Measure(distance(weights, start), distance(reference.weights, start))
             apart = distance(reference.weights, weights) / (change.plain or 1.0)
             losses, norms = Measure(record["loss"], loss), Measure(record["grad_norm"], norm)

@@ -17,6 +17,7 @@ from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.models.build import chosen_builder
 from trainyard_plugins.models.custom import build_model
+from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.predictions import ModelOutput
 from trainyard_plugins.objectives.tasks import load_objective
 from trainyard_plugins.training.unsplit import unsplit_model
@@ -33,8 +34,8 @@ class PlainLoss:
 
     def __init__(self, plan: Plan) -> None:
         asked = plan.config.task
-        self.own = load_objective(asked) if asked._target_ or asked.kind != "causal_lm" else None
-        self.pairs = PlainPairs(asked) if asked.compares_pairs else None
+        self.own = load_objective(plan.config) if asked.is_own or asked.kind != "causal_lm" else None
+        self.pairs = PlainPairs(asked) if asked.requires.pairs and not asked.is_own else None
 
     def inputs(self, batch: Batch) -> Tensor:
         return self.own.inputs(batch) if self.own else batch["input_ids"]
@@ -49,7 +50,7 @@ class PlainLoss:
         if self.pairs:
             return self.pairs.sum(output, batch)
         if self.own:
-            return self.own.loss_sum(ModelOutput(output), batch, 1.0)
+            return Criterion(self.own)(ModelOutput(output), batch, 1.0)
         logits = getattr(output, "logits", output)
         return F.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten(), reduction="sum")
 
@@ -107,7 +108,7 @@ def transformers_model(plan: Plan) -> tuple[Any, dict[str, nn.Parameter]]:
     from trainyard_plugins.models.hf.classifier import classifier
     from trainyard_plugins.models.hf.starting_weights import starting_config
 
-    model = (classifier if plan.config.task.is_reward else from_config)(
+    model = (classifier if plan.config.task.has_score_head else from_config)(
         starting_config(plan), attn_implementation="eager"
     )
     if plan.config.lora.rank:
@@ -151,8 +152,10 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
         return balancing(model(input_ids=rows, attention_mask=is_real, use_cache=False))
 
     def run_alone(document: Tensor) -> Any:
-        if not plan.config.task.is_reward:
+        if not plan.config.task.has_score_head:
             return model(input_ids=document[None], use_cache=False)
+        if not loss.pairs:  # the user's objective may read any token's score
+            return SimpleNamespace(logits=model.score(model.base_model(input_ids=document[None], use_cache=False)[0]))
         # The classifier finds the token to score by itself. Its one score stands at every place.
         model.config.get_text_config().pad_token_id = plan.data and plan.data.pad_token
         score = model(input_ids=document[None], use_cache=False).logits

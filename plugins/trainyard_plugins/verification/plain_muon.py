@@ -10,7 +10,7 @@ from torch import Tensor
 from trainyard.plan import Plan
 from trainyard_plugins.models.build import chosen_builder
 from trainyard_plugins.models.custom import build_model, layers_of
-from trainyard_plugins.models.inner import inner_matrices
+from trainyard_plugins.models.hidden_matrices import hidden_matrices
 from trainyard_plugins.verification.plain_roles import vector_names
 
 
@@ -42,7 +42,7 @@ def muon_matrices(plan: Plan, weights: Mapping[str, Tensor]) -> list[str]:
         inner = {name for name, weight in weights.items() if _maps_within_a_block(name, weight)}
     else:
         model = build_model(plan)
-        inner = inner_matrices(model, layers_of(model))
+        inner = hidden_matrices(model, layers_of(model))
     names, inner = [], inner - vector_names(plan, weights)
     for name, weight in weights.items():
         rules = [group.get("rule") for group in plan.config.optimizer.groups if re.search(group["pattern"], name)]

@@ -25,12 +25,12 @@ class PlainPairs:
 
     def sum(self, output: Tensor, batch: Batch) -> Tensor:
         sides = [self._side(output[row, places], batch, row, places) for row, places in _documents(batch)]
-        loss = self._reward_loss if self.task.is_reward else self._dpo_loss
+        loss = self._reward_loss if self.task.has_score_head else self._dpo_loss
         return torch.stack([loss(*pair) for pair in zip(sides[::2], sides[1::2], strict=True)]).sum()
 
     def _side(self, output: Tensor, batch: Batch, row: int, places: Tensor) -> Tensor:
         """Returns its score or, for DPO, its log-probability, the reference's, and its number of counted tokens."""
-        if self.task.is_reward:
+        if self.task.has_score_head:
             return output[batch["scored"][row, places]].squeeze()
         labels = batch["labels"][row, places]
         counted = labels >= 0
@@ -38,7 +38,7 @@ class PlainPairs:
         key = (*batch["input_ids"][row, places].tolist(), *labels.tolist())
         if self.is_reference_pass:
             self.reference[key] = log_prob.detach()
-        reference = self.reference[key] if self.task.needs_reference else log_prob.new_zeros(())
+        reference = self.reference[key] if self.task.requires.reference else log_prob.new_zeros(())
         return torch.stack([log_prob, reference, counted.sum().double()])
 
     def _reward_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:

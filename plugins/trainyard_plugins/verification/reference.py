@@ -99,7 +99,7 @@ class Reference:
         weights, self.loss_sum = plain_model(plan, start, self.loss)
         self.weights = {name: weights[name] for name in start}
         self.set_weights(start)
-        self.start = start if plan.config.task.needs_reference else None
+        self.start = start if self.loss.pairs and plan.config.task.requires.reference else None
         self.peak = plan.config.optimizer.lr
         self.muon_matrices = muon_matrices(plan, self.weights) if plan.config.optimizer.is_muon else []
         self.optimizers = _plain_optimizers(plan, self.weights, self.muon_matrices)

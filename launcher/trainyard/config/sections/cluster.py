@@ -4,6 +4,7 @@ from typing import Literal
 from trainyard.config.keys import LAYOUT, OPERATIONAL, Needs, key
 
 LEAST_SAVE_AHEAD_SECONDS = 120  # of a derived time
+REMOTE_KIND = "kubernetes"  # the cluster whose jobs are found by their folder's name, without seeing it
 
 SLURM = Needs("cluster=slurm", lambda c: c.cluster.kind == "slurm")
 SLURM_GPUS = Needs("cluster=slurm with GPUs", lambda c: c.cluster.kind == "slurm" and c.cluster.device != "cpu")

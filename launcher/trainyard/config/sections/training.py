@@ -1,13 +1,28 @@
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, Needs, chosen, key
 
-PREFERENCE_TASKS = ("dpo", "reward")
-_BUILT_IN_TASKS = ("causal_lm", "classification", *PREFERENCE_TASKS)
-_WITHOUT_REFERENCE = ("simpo", "orpo")
+Head = Literal["logits", "score"]
+WITHOUT_REFERENCE = ("simpo", "orpo")
+# The built-in tasks, each with the keys that are its arguments.
+_ARGUMENTS = {
+    "causal_lm": (),
+    "classification": (),
+    "dpo": ("loss", "beta", "label_smoothing", "gamma", "sft_weight"),
+    "reward": ("center_weight",),
+}
 
+OWN = Needs("a task of your own", lambda c: c.task.is_own)
 DPO = Needs("task=dpo", lambda c: c.task.is_dpo)
+
+
+class Requirements(NamedTuple):
+    """What an objective needs of the model and the data."""
+
+    head: Head = "logits"  # or one score for each token
+    pairs: bool = False  # the batches of data=preference
+    reference: bool = False  # the starting weights, also after a resume
 
 
 def _losses(*names: str) -> Needs:
@@ -25,12 +40,10 @@ class TaskConfig:
         Needs("task._target_ unset", lambda c: not c.task._target_),
     )
     _target_: str | None = key(None, "The import path of your own task class.", LEARNING)
-    args: dict[str, Any] = key(
-        {},
-        "Keyword arguments of your own task.",
-        LEARNING,
-        Needs("a task of your own", lambda c: c.task._target_ or c.task.kind not in _BUILT_IN_TASKS),
-    )
+    args: dict[str, Any] = key({}, "Keyword arguments of your own task.", LEARNING, OWN)
+    head: Head = chosen("logits", "What the model gives your objective for each token.", LEARNING, OWN)
+    pairs: bool = chosen(False, "Your objective compares the two sides of preference pairs.", LEARNING, OWN)
+    reference: bool = chosen(False, "Your objective runs the starting weights too.", LEARNING, OWN)
     loss: Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "simpo", "orpo"] = key(
         "sigmoid", "The loss of a pair. sigmoid is DPO's own; simpo and orpo need no reference.", LEARNING, DPO
     )
@@ -51,30 +64,39 @@ class TaskConfig:
         0.0,
         "Weight of a loss that draws the sum of a pair's rewards to 0.",
         LEARNING,
-        Needs("task=reward", lambda c: c.task.is_reward),
+        Needs("task=reward", lambda c: c.task.kind == "reward" and not c.task.is_own),
         at_least=0,
     )
+
+    @property
+    def is_own(self) -> bool:
+        return bool(self._target_) or self.kind not in _ARGUMENTS
 
     @property
     def is_dpo(self) -> bool:
         return self.kind == "dpo" and not self._target_
 
     @property
-    def is_reward(self) -> bool:
-        return self.kind == "reward" and not self._target_
+    def arguments(self) -> dict[str, Any]:
+        return self.args if self.is_own else {name: getattr(self, name) for name in _ARGUMENTS[self.kind]}
 
     @property
-    def compares_pairs(self) -> bool:
-        return self.is_dpo or self.is_reward
+    def requires(self) -> Requirements:
+        """The check cannot import an objective, so it knows ours. The ranks hold each to what is stated here."""
+        if self.is_own:
+            return Requirements(self.head, self.pairs, self.reference)
+        if self.is_dpo:
+            return Requirements(pairs=True, reference=self.loss not in WITHOUT_REFERENCE)
+        return Requirements(head="score", pairs=True) if self.kind == "reward" else Requirements()
 
     @property
-    def needs_reference(self) -> bool:
-        return self.is_dpo and self.loss not in _WITHOUT_REFERENCE
+    def has_score_head(self) -> bool:
+        return self.requires.head == "score"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
-    """The course of the run."""
+    """The length of the run, and what happens along the way."""
 
     steps: int = chosen(
         100,

@@ -1,6 +1,7 @@
 """Gives each unset key the value that an expert would, by the rules of docs/defaults.md."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 from trainyard.config.schema import Config
 from trainyard.resolver.choices.batch import batch_options, with_epochs, with_warmup_held, without_uncounted_epochs
@@ -10,18 +11,19 @@ from trainyard.resolver.choices.learning import precision_options, with_adapters
 from trainyard.resolver.choices.parent import with_parents_model
 from trainyard.resolver.choices.saving import with_saves
 from trainyard.resolver.choices.sequences import sequence_options
-from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.draft import Draft, Underivable, with_choices
 from trainyard.resolver.facts import Facts
 
 Gather = Callable[[Config], Facts]
+_deciding_facts = attrgetter("model", "data", "task", "train.epochs")
 
 
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
-    asked, draft = draft.config, with_parents_model(with_runs_own(draft))
+    asked, draft = draft.config, with_parents_model(_with_requirements(with_runs_own(draft)))
     start = draft.config
-    if (start.model, start.data, start.train.epochs) != (asked.model, asked.data, asked.train.epochs):
-        draft = Draft(draft.validated, gather(start))
+    if _deciding_facts(start) != _deciding_facts(asked):
+        draft = draft.with_facts(gather(start))
     draft = with_epochs(with_adapters(draft))
     options = (
         with_warmup_held(sized)
@@ -41,12 +43,18 @@ def choose(draft: Draft, gather: Gather) -> Draft:
     return with_saves(with_optimizer(with_leanest_layout(first)))
 
 
+def _with_requirements(draft: Draft) -> Draft:
+    required = draft.facts.own_task._asdict() if draft.facts.own_task else {}
+    values = {f"task.{name}": value for name, value in required.items() if value != draft.config[f"task.{name}"]}
+    return with_choices(draft, values, "as your objective requires")
+
+
 def _with_their_facts(options: Iterator[Draft], start: Config, gather: Gather) -> Iterator[Draft]:
     """Each length of a sequence has rows of its own. One that the sample text does not fill gives way to the next."""
     unfilled = None
     for draft in options:
         if (draft.config.data, draft.config.train.epochs) != (start.data, start.train.epochs):
-            draft = Draft(draft.validated, gather(draft.config))
+            draft = draft.with_facts(gather(draft.config))
         if draft.config.data.kind == "sample" and draft.samples == 0:
             unfilled = unfilled or draft
         else:

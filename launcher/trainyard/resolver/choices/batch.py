@@ -111,7 +111,7 @@ def _wanted(draft: Draft) -> tuple[int, str]:
 def _most_tokens(draft: Draft) -> float:
     if draft.config.lora.rank:
         return LORA_TOKENS
-    if draft.config.task.compares_pairs:
+    if draft.config.task.requires.pairs:
         return PAIR_TOKENS
     if has_starting_weights(draft):
         return TUNING_TOKENS

@@ -4,7 +4,7 @@ from typing import Any
 
 from trainyard.config.keys import LEARNING
 from trainyard.config.schema import CHOSEN_KEYS, CHOSEN_LAYOUT_KEYS, KEYS
-from trainyard.plan.migration import FIXED_DEFAULTS, FIXED_SEQ_LEN
+from trainyard.migrations import FIXED_DEFAULTS, FIXED_SEQ_LEN
 from trainyard.resolver.choices.parent import INHERITED_KEYS
 from trainyard.resolver.draft import Draft, with_choices
 

@@ -14,7 +14,7 @@ from trainyard.resolver.estimates.hardware import assumed_hardware
 from trainyard.resolver.estimates.memory import COMFORTABLE, device_memory, host_memory
 from trainyard.resolver.estimates.room import device_room, host_room
 from trainyard.resolver.estimates.workload import Workload
-from trainyard.resolver.layouts import (
+from trainyard.resolver.layouts.search import (
     OFFLOAD_KEYS,
     SEARCHED_KEYS,
     Layout,
@@ -182,12 +182,13 @@ def with_leanest_layout(draft: Draft) -> Draft:
     """For a job that no layout can run, so that the finding says how much it lacks at the least."""
     reason = "the leanest layout without offload, as none can run this job"
     with suppress(Underivable):
-        if not is_refused(_plain(draft, reason)) and not _fits(_plain(draft, reason)):
+        plain = _plain(draft, reason)
+        if not is_refused(plain) and not _fits(plain):
             remedies: list[Values] = [{"train.recompute": True}]
             if draft.parallel.reducing > 1:
                 remedies += [{"sharding.stage": 3}, {"sharding.stage": 2}]
             for remedy in remedies:
-                leaner = with_choices(draft, remedy, reason)
-                draft = draft if is_refused(leaner) else leaner
+                smaller = with_choices(draft, remedy, reason)
+                draft = draft if is_refused(smaller) else smaller
             return _plain(draft, reason)
     return _plain(draft, "the plain layout")

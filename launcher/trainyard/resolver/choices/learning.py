@@ -29,7 +29,7 @@ def with_adapters(draft: Draft) -> Draft:
     if config.model.quantize != "none":
         draft = with_choices(draft, {"lora.rank": QLORA_RANK}, "weights in 4 bits train through adapters")
     if draft.config.lora.rank and config.data.added_tokens and config.has_effect("data.added_tokens") and survey:
-        layers = survey.embeddings[: 1 if config.task.is_reward else 2]
+        layers = survey.embeddings[: 1 if config.task.has_score_head else 2]
         lacking = [layer for layer in layers if not lies_in(layer, survey.whole_modules(config.lora))]
         draft = with_choices(draft, {"lora.modules": lacking}, "only these can learn the added tokens")
     return draft
@@ -90,12 +90,13 @@ def with_optimizer(draft: Draft) -> Draft:
 
 def _for_adamw(draft: Draft, parameters: float) -> tuple[dict[str, Any], str]:
     task, by_size = draft.config.task, (USUAL_PARAMETERS / parameters) ** (1 / 3)
-    is_dpo = task.is_dpo and task.loss != "orpo"  # ORPO is fine-tuning, with a penalty
+    is_orpo = task.is_dpo and task.loss == "orpo"  # which is fine-tuning, with a penalty
+    is_dpo = task.requires.pairs and not (task.has_score_head or is_orpo)
     betas, decay = (0.9, 0.999), 0.0
     if draft.config.lora.rank and is_dpo:
         rate, reason = DPO_LORA_RATE, "DPO with LoRA"
     elif draft.config.lora.rank:
-        is_gentle = parameters >= LARGE_PARAMETERS or task.is_reward
+        is_gentle = parameters >= LARGE_PARAMETERS or task.has_score_head
         rate, reason = LARGE_LORA_RATE if is_gentle else LORA_RATE, "LoRA"
     elif not has_starting_weights(draft):
         rate, reason = min(SCRATCH_RATE * by_size, HIGHEST_SCRATCH_RATE), "training from scratch"

@@ -9,7 +9,7 @@ from trainyard.plan.attention import TILED, tile_queries
 from trainyard.plan.shape import loss_chunk_tokens
 from trainyard.plan.survey import EAGER
 from trainyard.resolver.estimates.fp8 import fp8_parameters, rounding_bytes
-from trainyard.resolver.estimates.workload import FP32, Share, Workload
+from trainyard.resolver.estimates.workload import FP32, Share, Workload, may_ask_for_logits
 
 TILE_COPIES = 4
 ONE_RANK = Degrees(dp=1, tp=1, pp=1, ep=1)
@@ -154,11 +154,12 @@ def in_flight(work: Workload, share: Share) -> int:
 
 def logits_bytes(work: Workload, share: Share) -> int:
     """Returns the bytes of one chunk, in fp32 beside the format that it was computed in."""
-    if not share.is_last or work.config.task.is_reward:
+    if not share.is_last or work.config.task.has_score_head:
         return 0
     if work.whole_logits:  # and their log-softmax, and its gradient
-        has_own_task = work.config.task.kind not in ("causal_lm", "dpo") or work.config.task._target_
-        tokens = work.tokens * (work.degrees.cp if has_own_task else 1)  # it may ask for those of all ranks
+        tokens = work.tokens * (
+            work.degrees.cp if may_ask_for_logits(work.config) else 1
+        )  # it may ask for those of all ranks
         return tokens * work.shape.vocab * (3 * FP32 + work.activation_bytes % FP32)
     chunk = min(work.tokens, loss_chunk_tokens(work.vocab_rows, work.shape.hidden))
     each = FP32 * (1 + (work.shape.family == "gemma2")) + work.activation_bytes % FP32

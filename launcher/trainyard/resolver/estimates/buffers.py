@@ -10,7 +10,7 @@ from trainyard.resolver.estimates.workload import Share, Workload
 class Buffers:
     """Bytes on one device."""
 
-    standing: int = 0  # for the whole run
+    persistent: int = 0  # for the whole run
     gathered: int = 0  # stage 3's whole weights, at most
     buckets: int = 0  # from the start of backward
     message: int = 0  # copies of a bucket while it is sent
@@ -38,7 +38,7 @@ def _stages_1_and_2(work: Workload, share: Share) -> Buffers:
     elif overlap:  # what is sent is freed
         own_part, message = max(0, own_part - bucket * work.gradient_bytes), 0
     return Buffers(
-        standing=share.largest * work.weight_bytes if sharding.offload_optimizer else 0,
+        persistent=share.largest * work.weight_bytes if sharding.offload_optimizer else 0,
         buckets=bucket * (2 if overlap else 1) * (work.gradient_bytes if sharding.stage == 1 else work.weight_bytes),
         message=message,
         largest_message=share.largest * work.gradient_bytes if work.gradient_bytes > work.weight_bytes else 0,

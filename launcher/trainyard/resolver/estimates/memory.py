@@ -74,16 +74,16 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.
     absent = state.gradients if stage in (1, 2) and single_pass else 0
     head_gradient = share.head * work.activation_bytes  # formed in forward, with the loss
-    forward = extra.standing + extra.gathered
+    forward = extra.persistent + extra.gathered
     if stage == 1 and not single_pass:
         forward += extra.buckets
-    yield 0, 0, extra.standing + scratch_bytes(work)  # the update
+    yield 0, 0, extra.persistent + scratch_bytes(work)  # the update
     yield held - absent, activations.logits_bytes(work, share), forward + head_gradient
 
     # A gradient is whole before it is added to the sum, or sent. A tied one waits for the embedding's.
     adds_up = stage != 1 or not single_pass or work.precision.main_grad or work.zero["overlap_comm"]
     waiting = head_gradient if work.shape.tied and share.is_first else 0
-    backward = extra.standing + extra.buckets + waiting
+    backward = extra.persistent + extra.buckets + waiting
     matrix, largest = (size * work.weight_bytes if adds_up else 0 for size in (share.matrix, share.largest))
     yield held + flowing - absent, 0, backward + extra.gathered + max(matrix, 0 if adds_up else head_gradient - waiting)
     sending = extra.sent_in_backward
@@ -103,7 +103,7 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
         yield (
             0,
             0,
-            extra.standing + max(extra.message, extra.own_part + (extra.message if work.precision.main_grad else 0)),
+            extra.persistent + max(extra.message, extra.own_part + (extra.message if work.precision.main_grad else 0)),
         )
 
 

@@ -60,7 +60,7 @@ def run_time(draft: Draft) -> RunTime:
 
 def _reference_steps(draft: Draft, work: Workload) -> float:
     """Returns the time of DPO's reference, in steps. It takes one forward pass for each sequence that the run sees."""
-    if not draft.config.task.needs_reference:
+    if not draft.config.task.requires.reference:
         return 0
     prepared = draft.facts.data.prepared
     batches = prepared.samples / draft.global_size if prepared else draft.steps / (draft.config.train.epochs or 1)

@@ -83,7 +83,6 @@ class Workload:
         """`batch` stands in for the draft's own, while that is being derived."""
         draft.require(*_INPUTS)
         config = draft.config
-        has_own_task = config.task.kind not in ("causal_lm", "dpo", "reward") or bool(config.task._target_)
         return cls(
             config=config,
             survey=draft.facts.survey,
@@ -98,7 +97,7 @@ class Workload:
             stream_parts=draft.parallel.tp if config.parallel.splits_stream else 1,
             span=attended_span(draft),
             attention=EAGER if draft.route == EAGER else attention_kernels(draft)[-1],
-            whole_logits=has_own_task or (config.model.is_hugging_face and draft.route != PACKED),
+            whole_logits=may_ask_for_logits(config) or (config.model.is_hugging_face and draft.route != PACKED),
             splits_vocab=draft.shape.family == "decoder",
             dropout=has_dropout(draft, "resid_pdrop", "hidden_dropout"),
             recompute=config.train.recompute,
@@ -244,3 +243,7 @@ def moment_count(draft: Draft) -> int:
     """A plugin's optimizer is taken to keep two, as Adam does."""
     optimizer = draft.config.optimizer
     return {"lion": 1, "sgd": 1}.get(optimizer.kind, 2)
+
+
+def may_ask_for_logits(config: Config) -> bool:
+    return config.task.is_own or config.task.kind == "classification"

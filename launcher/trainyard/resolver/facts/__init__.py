@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from trainyard.config.schema import Config
+from trainyard.config.sections.training import Requirements
 from trainyard.host.cluster import ClusterFacts, gather_cluster
 from trainyard.host.hub import Repository, gather_repository, tokenizer_name
 from trainyard.host.machine import Machine, gather_machine
 from trainyard.host.weight_files import leading_file
 from trainyard.plan import least_vocab
-from trainyard.plan.adapter import Adapter, gather_adapter
+from trainyard.plan.adapter import PeftAdapter, gather_adapter
 from trainyard.plan.data import DataFacts, gather_data
 from trainyard.plan.survey import Survey
 from trainyard.resolver.facts.earlier import RunFacts, gather_run
-from trainyard.resolver.facts.own_data import OwnData, gather_own_data
+from trainyard.resolver.facts.own_code import OwnData, gather_own_data, gather_requirements
 from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
 from trainyard.resolver.facts.survey import gather_survey
 from trainyard.resolver.facts.timing import TimingFacts, gather_timing
@@ -37,8 +38,9 @@ class Facts:
     changes: Changes = field(default_factory=Changes)  # against the run that resumes or, for a new one, its parent
     survey: Survey | None = None  # what transformers says of model.path
     timing: TimingFacts = field(default_factory=TimingFacts)
-    adapter: Adapter | None = None  # what lora.init_from names
+    adapter: PeftAdapter | None = None  # what lora.init_from names
     own_data: OwnData | None = None  # only where train.epochs needs it
+    own_task: Requirements | None = None  # None unless a launch has asked
     # What the search for a layout has found on these facts. The points of a sweep mostly ask the same.
     searches: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -62,16 +64,20 @@ class Gatherer:
         weights = model.folder if model and config.model.pretrained and leading_file(model.files) else None
         if model and "model_type" in model.config and (config.model.is_hugging_face or weights):
             survey = self._once(gather_survey, json.dumps(model.config), least_vocab(config, data.prepared), weights)
-        own_data = None
+        own_data = own_task = None
         if self.launching and config.train.epochs is not None and not config.data.is_built_in:
             asked = json.dumps([config.data.kind, config.data._target_, config.data.args])
             own_data = self._once(gather_own_data, asked, json.dumps(config.cluster.env))
+        if self.launching and config.task.is_own:
+            asked = json.dumps([config.task.kind, config.task._target_, config.task.args])
+            own_task = self._once(gather_requirements, asked, json.dumps(config.cluster.env))
         resumed = config.run.dir if run.saved_step else None
         init_from = self._once(gather_initial_weights, config.train.init_from, resumed)
         compared = resumed or init_from.run
         return Facts(
             changes=self._once(gather_changes, compared, Named.of(config)) if compared else Changes(),
             own_data=own_data,
+            own_task=own_task,
             searches=self._searches,
             machine=self._once(gather_machine),
             cluster=self._once(gather_cluster, config.cluster.kind, config.cluster.hosts, config.cluster.hostfile),

@@ -8,8 +8,8 @@ from typing import Any
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
+from trainyard.migrations import migrated_plan, sweep_has_fixed_defaults
 from trainyard.plan.data import RunsOwnData, earlier_format_name
-from trainyard.plan.migration import migrated_plan
 from trainyard.runs.checkpoints import (
     Damaged,
     list_checkpoints,
@@ -77,8 +77,8 @@ def gather_run(directory: str | None) -> RunFacts:
 
 def _is_of_sweep_with_fixed_defaults(path: Path) -> bool:
     """Its points that are still to begin must learn as the others did. `path` is the sweep's folder or a point's."""
-    records = (read_json_if_intact(folder / SWEEP_FILE) for folder in (path, path.parent.parent))
-    return any(record and "axes" in record and not record.get("chooses") for record in records)
+    records = (read_json_if_intact(folder / SWEEP_FILE) or {} for folder in (path, path.parent.parent))
+    return any(map(sweep_has_fixed_defaults, records))
 
 
 def verified_manifest(checkpoint: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.errors import Refused
-from trainyard.plan.migration import migrated_plan
+from trainyard.migrations import migrated_plan
 from trainyard.resolver.facts.earlier import verified_manifest
 from trainyard.runs.basis import Basis, Named, Part
 from trainyard.runs.checkpoints import Damaged

@@ -1,5 +1,6 @@
 """The rules, by topic, in the order in which their findings are shown."""
 
+from trainyard.kubernetes import rules as kubernetes
 from trainyard.resolver.rules import (
     batch,
     cluster,
@@ -11,7 +12,6 @@ from trainyard.resolver.rules import (
     hardware,
     held_out,
     keys,
-    kubernetes,
     layout,
     machine,
     model,
@@ -27,7 +27,7 @@ from trainyard.resolver.rules import (
     training,
     tuning,
 )
-from trainyard.resolver.rules.rule import Rule
+from trainyard.resolver.rules.rule import CheckRule
 
 TOPICS = (
     keys,
@@ -56,4 +56,4 @@ TOPICS = (
     resume,
     estimates,
 )
-RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, Rule)]
+RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, CheckRule)]

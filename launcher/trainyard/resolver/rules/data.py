@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from itertools import islice
 
 from trainyard.host.hub import TOKENIZER_FILES
-from trainyard.plan.data import RESUMED_FORMAT, Notice
+from trainyard.plan.data import FORMAT_3, Notice
 from trainyard.plan.data_files import COMPRESSED, file_format
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
-from trainyard.resolver.remote import is_remote
 from trainyard.resolver.rules.records import ALLOWED_BY, unless_allowed
 from trainyard.resolver.rules.rule import rule
+from trainyard.resolver.submitter import is_remote
 from trainyard.versions import install_command
 
 
@@ -115,7 +115,7 @@ def data_format(draft: Draft) -> Iterator[Problem]:
     array = example.get("npy") or example.get("bin")
     if array and data.kind != "tokens":
         yield Problem(f"{array} holds numbers, which only data=tokens reads.", [{"data": "tokens"}])
-    elif not (found.prepared and found.prepared.format == RESUMED_FORMAT):
+    elif not (found.prepared and found.prepared.format == FORMAT_3):
         yield from islice(_token_widths(draft), 1)
     if example and data.encoding:
         try:

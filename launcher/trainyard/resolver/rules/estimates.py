@@ -13,8 +13,8 @@ from trainyard.resolver.estimates.run_time import run_time
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Deferred, Problem
 from trainyard.resolver.job_needs import ample_save_seconds, training_seconds
-from trainyard.resolver.layouts import OFFLOAD_KEYS, SEARCHED_KEYS, find_layouts
-from trainyard.resolver.rules.rule import Rule, rule
+from trainyard.resolver.layouts.search import OFFLOAD_KEYS, SEARCHED_KEYS, find_layouts
+from trainyard.resolver.rules.rule import CheckRule, rule
 from trainyard.resolver.target import is_before_ampere, target_gpu
 from trainyard.units import format_bytes, format_seconds
 
@@ -203,7 +203,7 @@ def calibration(draft: Draft) -> Iterator[Problem]:
 @rule("unknown-waiver", keys=("check.waive",))
 def unknown_waiver(draft: Draft) -> Iterator[Problem]:
     """Only a rule that rests on an estimate can be waived. The others refuse what cannot work."""
-    waivable = [member.name for member in globals().values() if isinstance(member, Rule) and member.waivable]
+    waivable = [member.name for member in globals().values() if isinstance(member, CheckRule) and member.waivable]
     asked = draft.config.check.waive
     if unknown := [name for name in asked if name not in waivable]:
         meant = dict.fromkeys(filter(None, (nearest(name, waivable) for name in asked)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainyard.host.gpus import FP8_CAPABILITY, RTX_BLACKWELL_CAPABILITY
-from trainyard.plan.fp8 import ALIGNMENT, is_aligned, is_router
+from trainyard.plan.fp8 import ALIGNMENT, is_aligned, sort_layers
 from trainyard.plan.shape import decoder_tensors
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
@@ -80,7 +80,7 @@ def fp8_device(draft: Draft) -> Iterator[Problem]:
 
 
 def _matrices(draft: Draft) -> tuple[dict[str, list[int]], int]:
-    """Returns the widths of the linear layers that fp8 is meant for, and the parameters of stacked experts."""
+    """Returns the widths of the blocks' linear layers, and the parameters of stacked experts."""
     model, survey = draft.config.model, draft.facts.survey
     if model.is_built_in:
         tensors = decoder_tensors(draft.shape)
@@ -90,7 +90,7 @@ def _matrices(draft: Draft) -> tuple[dict[str, list[int]], int]:
     else:
         raise Underivable
     stacked = sum(math.prod(size) for size in tensors.values() if len(size) == 3 and size[0] == draft.shape.experts)
-    return {name.removesuffix(".weight"): size for name, size in layers.items() if not is_router(name)}, stacked
+    return {name.removesuffix(".weight"): size for name, size in layers.items()}, stacked
 
 
 def _aligned_sizes(draft: Draft) -> list[Changes]:
@@ -111,20 +111,20 @@ def fp8_layers(draft: Draft) -> Iterator[Problem]:
     if not _applies(draft):
         return
     layers, stacked = _matrices(draft)
-    unfit = {name: widths for name, widths in layers.items() if not is_aligned(widths)}
-    left = stacked + sum(map(math.prod, unfit.values()))
+    converted, unfit = sort_layers(layers)
+    left = stacked + sum(math.prod(layers[name]) for name in unfit)
     causes = ["Stacked experts stay in bf16."] if stacked else []
     if unfit:
-        name, widths = next(iter(unfit.items()))
+        name, widths = unfit[0], layers[unfit[0]]
         causes.append(
             f"fp8 needs widths that are multiples of {ALIGNMENT}, and {len(unfit)} layer(s) have others, "
             f"such as {name} with {widths[0]} and {widths[1]}."
         )
     fixes = _aligned_sizes(draft) if unfit else []
-    if len(unfit) == len(layers):
+    if not converted:
         yield Problem(" ".join(["No layer of this model would multiply in fp8.", *causes]), [*fixes, OFF])
     elif left:
-        part = left / (stacked + sum(map(math.prod, layers.values())))
+        part = left / (left + sum(math.prod(layers[name]) for name in converted))
         message = " ".join([f"fp8 leaves out {part:.0%} of the weights in the blocks' matrices.", *causes])
         yield Problem(message, fixes, severity=WARNING if unfit and part >= LARGE_PART else NOTE)
 

@@ -81,17 +81,6 @@ def hydra_settings(draft: Draft) -> Iterator[Problem]:
         )
 
 
-@rule("former-folder", severity=WARNING)
-def former_folder(draft: Draft) -> Iterator[Problem]:
-    """Earlier releases read a name such as 2024_03_04 as a number. A run that they began stays where they put it."""
-    for name, typed in draft.validated.former_folders.items():
-        yield Problem(
-            f"An earlier release read {typed} as {draft.config[name]}, and the run in that folder is used. "
-            f"To mean {typed} itself, quote it: \"{name}='{typed}'\"",
-            keys=(name,),
-        )
-
-
 @rule("warmup-past-end", keys=("schedule.warmup_steps", "train.steps"))
 def warmup_past_end(draft: Draft) -> Iterator[Problem]:
     """A warm-up longer than the run never reaches the learning rate that you set."""

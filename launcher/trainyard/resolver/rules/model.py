@@ -143,7 +143,7 @@ def lora_added_tokens(draft: Draft) -> Iterator[Problem]:
         return
     draft.require("lora.modules")
     survey = draft.facts.survey
-    layers = survey.embeddings[: 1 if config.task.is_reward else 2] if survey else []
+    layers = survey.embeddings[: 1 if config.task.has_score_head else 2] if survey else []
     lacking = [layer for layer in layers if survey and not lies_in(layer, survey.whole_modules(config.lora))]
     if lacking or not (layers or config.lora.modules):
         yield Problem(

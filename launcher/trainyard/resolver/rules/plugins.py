@@ -9,10 +9,10 @@ from trainyard.errors import Refused
 from trainyard.registry import load_plugin
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.findings import ERROR, Problem
-from trainyard.resolver.rules.rule import Rule
+from trainyard.resolver.rules.rule import CheckRule
 
 
-def chosen_rules(config: Config) -> list[Rule]:
+def chosen_rules(config: Config) -> list[CheckRule]:
     return [_load(name) for name in dict.fromkeys(config.check.rules)]
 
 
@@ -21,14 +21,14 @@ def _broken(message: str) -> Problem:
 
 
 @cache
-def _load(name: str) -> Rule:
+def _load(name: str) -> CheckRule:
     try:
         plugin = load_plugin("rules", name)
-        if not isinstance(plugin, Rule):
+        if not isinstance(plugin, CheckRule):
             raise Refused(f"The plugin {name} is not a function under @rule.")
     except Refused as error:
         problem = _broken(str(error))
-        return Rule("unknown-plugin", (), ERROR, lambda _: [problem])
+        return CheckRule("unknown-plugin", (), ERROR, lambda _: [problem])
 
     def guarded(draft: Draft) -> Iterator[Problem]:
         try:

@@ -11,15 +11,16 @@ from trainyard.resolver.rules.rule import rule
 
 @rule("task-fits-data", keys=("task.kind", "data.kind"))
 def task_fits_data(draft: Draft) -> Iterator[Problem]:
-    """task=dpo and task=reward compare the two sides of a pair, and data=preference alone gives pairs."""
+    """An objective that compares the two sides of a pair, as task=dpo and task=reward do, needs data=preference."""
     task, data = draft.config.task, draft.config.data
     has_pairs = data.is_built_in and data.kind == "preference"
-    if task.compares_pairs and not has_pairs:
+    if task.requires.pairs and not has_pairs:
+        who = "Your objective" if task.is_own else f"task={task.kind}"
         yield Problem(
-            f"task={task.kind} needs pairs: data=preference, with a file of them in data.path.",
+            f"{who} needs pairs: data=preference, with a file of them in data.path.",
             [{"data": "preference"}] if draft.facts.data.likely_kind == "preference" else [],
         )
-    elif has_pairs and task.kind in ("causal_lm", "classification") and not task._target_:
+    elif has_pairs and not (task.requires.pairs or task.is_own):
         yield Problem(
             f"task={task.kind} would learn the rejected answers too. Use task=dpo or task=reward.",
             [{"task": "dpo"}, {"task.kind": "dpo"}],
@@ -29,7 +30,7 @@ def task_fits_data(draft: Draft) -> Iterator[Problem]:
 @rule("pairs-model", keys=("task.kind", "model.kind"))
 def pairs_model(draft: Draft) -> Iterator[Problem]:
     """Both sides of a pair lie in one sequence, so the model must keep documents apart."""
-    if draft.config.task.compares_pairs and draft.config.model.is_custom:
+    if draft.config.task.requires.pairs and draft.config.model.is_custom:
         yield Problem(
             "A model of your own is not told where a document ends, so each rejected answer would see the chosen one. "
             "Use the built-in decoder or model=hf."
@@ -40,12 +41,16 @@ def pairs_model(draft: Draft) -> Iterator[Problem]:
 def reward_model(draft: Draft) -> Iterator[Problem]:
     """A reward model is the family's sequence classifier: the language model with one score in place of the logits."""
     config, survey = draft.config, draft.facts.survey
-    if survey and config.task.is_reward and survey.has_classifier is False:
+    if config.task.has_score_head and config.model.is_custom and not config.task.requires.pairs:
+        yield Problem(
+            "A model of your own brings its own output layer. Take the head out of your objective's requirements."
+        )
+    elif survey and config.task.has_score_head and survey.has_classifier is False:
         yield Problem(
             f"transformers has no plain sequence classifier for a {draft.model_settings['model_type']} model, so no "
             "reward model could be exported. Name a model of another family, or train this one with task=dpo."
         )
-    elif survey and survey.holds_classifier and not config.task.is_reward and not draft.shape.tied:
+    elif survey and survey.holds_classifier and not config.task.has_score_head and not draft.shape.tied:
         yield Problem(
             f"{config.model.path} is a sequence classifier, and has no output layer for tokens. Name a language model, "
             "or go on with task=reward."

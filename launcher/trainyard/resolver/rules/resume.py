@@ -5,11 +5,11 @@ from pathlib import Path
 
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS
-from trainyard.plan.data import RESUMED_FORMAT
+from trainyard.migrations import FORMAT_3
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, Changes, Problem
-from trainyard.resolver.remote import is_remote
 from trainyard.resolver.rules.rule import rule
+from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import other_model
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import as_stored
@@ -83,7 +83,7 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     restore = {name: old for name, old in changed.items() if name not in hidden}
     from_weights = f"run.dir=NEW_FOLDER train.init_from={format_value(directory)}"
     cache_name, misread = draft.facts.run.earlier_cache_name, _MISREAD.get(draft.config.data.kind)
-    if cache_name and draft.facts.run.plan["data"].get("format") == RESUMED_FORMAT:
+    if cache_name and draft.facts.run.plan["data"].get("format") == FORMAT_3:
         misread = "passing over a field, a header or a value that is missing"
     if "data.path" in changed and cache_name and cache_name in draft.facts.data.earlier_names:
         message = (

@@ -11,7 +11,7 @@ Check = Callable[[Draft], Iterable[Problem]]
 
 
 @dataclass(frozen=True)
-class Rule:
+class CheckRule:
     name: str
     keys: tuple[str, ...]  # shown with a finding; the rule is skipped if one of them is invalid
     severity: Severity
@@ -35,5 +35,5 @@ class Rule:
 
 def rule(
     name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR, waivable: bool = False
-) -> Callable[[Check], Rule]:
-    return lambda check: Rule(name, keys, severity, check, waivable)
+) -> Callable[[Check], CheckRule]:
+    return lambda check: CheckRule(name, keys, severity, check, waivable)

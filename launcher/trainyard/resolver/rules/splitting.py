@@ -29,6 +29,13 @@ def _tp_splitting(draft: Draft) -> Splitting | None:
     return splitting
 
 
+def _refusal(draft: Draft, splitting: Splitting | None, name: str) -> str | None:
+    if splitting is None:
+        return None
+    asked = draft.config.parallel
+    return splitting.refusals(draft.shape.family, asked.tp, asked.ep, asked.splits_stream).get(name)
+
+
 @rule("tp-model", keys=("parallel.tp", "model.kind"))
 def tp_model(draft: Draft) -> Iterator[Problem]:
     """Tensor parallelism needs to know how the layers split.
@@ -45,12 +52,8 @@ def tp_model(draft: Draft) -> Iterator[Problem]:
             [{"parallel.tp": 1}],
         )
     elif splitting and splitting.tp_problem:
-        yield Problem(
-            f"This {draft.shape.family} model cannot be split by tp: {splitting.tp_problem}. "
-            "ZeRO stage 3 shards any model.",
-            [{"parallel.tp": 1}],
-            ("parallel.tp", "model.path"),
-        )
+        message = f"{_refusal(draft, splitting, 'parallel.tp')} ZeRO stage 3 shards any model."
+        yield Problem(message, [{"parallel.tp": 1}], ("parallel.tp", "model.path"))
 
 
 @rule("tp-divides-kv-heads", keys=("parallel.tp", "model.kv_heads"))
@@ -70,12 +73,9 @@ def tp_divides_kv_heads(draft: Draft) -> Iterator[Problem]:
 def tp_divides_widths(draft: Draft) -> Iterator[Problem]:
     """A Hugging Face model's heads, and the layers whose parts its plan gathers, are cut into equal parts."""
     tp, splitting = draft.config.parallel.tp, _tp_splitting(draft)
-    if splitting and splitting.tp_divides % tp and draft.shape.kv_heads % tp == 0:
-        yield Problem(
-            f"Some heads or layers of this model cannot be split evenly over {tp} ranks. "
-            f"tp must divide {splitting.tp_divides}.",
-            lower_degrees("parallel.tp", tp, splitting.tp_divides),
-        )
+    refusal = _refusal(draft, splitting, "parallel.tp")
+    if splitting and refusal and draft.shape.kv_heads % tp == 0:
+        yield Problem(refusal, lower_degrees("parallel.tp", tp, splitting.tp_divides))
 
 
 @rule("tp-within-widths", keys=("parallel.tp", "model.ffn", "model.vocab"))
@@ -98,12 +98,8 @@ def sequence_model(draft: Draft) -> Iterator[Problem]:
     if not (draft.config.parallel.splits_stream and splitting):
         return
     rates = [name for name in draft.model_settings if _STREAM_DROPOUT.search(name)]
-    if splitting.sequence_problem:
-        yield Problem(
-            f"The residual stream of this {draft.shape.family} model cannot be split: {splitting.sequence_problem}.",
-            [{"parallel.sequence": False}],
-            ("parallel.sequence", "model.path"),
-        )
+    if refusal := _refusal(draft, splitting, "parallel.sequence"):
+        yield Problem(refusal, [{"parallel.sequence": False}], ("parallel.sequence", "model.path"))
     elif rates and has_dropout(draft, *rates):
         yield Problem(
             f"This model has dropout on its residual stream ({', '.join(rates)}), which cannot then be split.",
@@ -118,19 +114,13 @@ def ep_divides_experts(draft: Draft) -> Iterator[Problem]:
     if ep == 1 or (model.is_hugging_face and not splitting):
         return
     keys = ("parallel.ep", "model.path") if splitting else None
-    if splitting and splitting.ep_problem:
-        message = f"This {draft.shape.family} model cannot be split by ep: {splitting.ep_problem}."
-        yield Problem(message, [{"parallel.ep": 1}], keys)
-        return
-    experts = splitting.experts if splitting else draft.shape.experts if model.is_built_in else 0
-    if experts == 0:
-        yield Problem(
-            "ep needs a Hugging Face model or the built-in decoder with experts, such as model=tiny_moe.",
-            [{"parallel.ep": 1}],
-        )
-    elif experts % ep:
-        message = f"{experts} experts cannot be shared evenly by {ep} ranks."
-        yield Problem(message, lower_degrees("parallel.ep", ep, experts), keys)
+    splitting = splitting or Splitting(experts=draft.shape.experts if model.is_built_in else 0)
+    if not (splitting.experts or splitting.ep_problem):
+        message = "ep needs a Hugging Face model or the built-in decoder with experts, such as model=tiny_moe."
+        yield Problem(message, [{"parallel.ep": 1}])
+    elif refusal := _refusal(draft, splitting, "parallel.ep"):
+        fixes = [{"parallel.ep": 1}] if splitting.ep_problem else lower_degrees("parallel.ep", ep, splitting.experts)
+        yield Problem(refusal, fixes, keys)
 
 
 @rule("lora-model", keys=("lora.rank", "model.kind"))

@@ -95,7 +95,7 @@ def _other_tensors(draft: Draft) -> str | None:
         return None
     if freezes(draft.config):
         needed, allowed = {}, needed | allowed
-    if draft.config.task.is_reward:
+    if draft.config.task.has_score_head:
         allowed = allowed | {SCORE: [1, draft.shape.hidden]}
         return first_mismatch(without_output_layer(saved), without_output_layer(needed), needed | allowed)
     return first_mismatch(saved, needed, needed | allowed)

@@ -1,4 +1,4 @@
-"""The task, the optimizer and the course of the run."""
+"""The task, the optimizer and the length of the run."""
 
 from collections.abc import Iterator
 
@@ -121,7 +121,7 @@ def sample_prompts(draft: Draft) -> Iterator[Problem]:
     config, without = draft.config, [{"train.sample_prompts": list[str]()}]
     if not config.train.sample_prompts:
         return
-    if config.model.is_custom or config.task.is_reward or not config.data.is_built_in:
+    if config.model.is_custom or config.task.has_score_head or not config.data.is_built_in:
         yield Problem("A reward model, a model of your own and a dataset of your own give no text.", without)
     elif not all(config.train.sample_prompts):
         yield Problem("A prompt is empty.", without)

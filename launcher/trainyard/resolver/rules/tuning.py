@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from trainyard.errors import did_you_mean, nearest
-from trainyard.plan.adapter import Adapter, adapter_mismatch, untied_in
+from trainyard.plan.adapter import PeftAdapter, adapter_mismatch, untied_in
 from trainyard.plan.shape import SCORE
 from trainyard.plan.survey import DOWN, UP, Survey
 from trainyard.plan.trainable import freezes, lies_in, named_by, whole_modules
@@ -108,7 +108,7 @@ def lora_modules(draft: Draft) -> Iterator[Problem]:
     tensors, aliases = own_tensors(draft.config, draft.known_shape, survey)
     names = [name for name in tensors if name != SCORE]
     wrong = [one for one in lora.modules if not whole_modules(replace(lora, modules=(one,)), names, aliases)]
-    wrong = [one for one in wrong if not (draft.config.task.is_reward and lies_in(SCORE, [one]))]
+    wrong = [one for one in wrong if not (draft.config.task.has_score_head and lies_in(SCORE, [one]))]
     if wrong and names:
         yield _unmatched("lora.modules", lora.modules, wrong, names)
     elif not any(name.endswith(DOWN) for name in survey.adapter_tensors(replace(lora, experts=False))):
@@ -147,7 +147,7 @@ def lora_init_from(draft: Draft) -> Iterator[Problem]:
         return
     if not (survey and survey.linear_layers and config.model.is_hugging_face):
         return
-    if not config.task.is_reward and (tied := untied_in(adapter, survey.aliases)):
+    if not config.task.has_score_head and (tied := untied_in(adapter, survey.aliases)):
         yield Problem(
             f"The model ties {tied[0]} to {tied[1]}, and under this adapter they differ, so one would be lost. "
             "Merge it with PEFT, set tie_word_embeddings to false in the merged config.json, and name that folder in "
@@ -182,7 +182,7 @@ def _last_part(path: object) -> str:
     return str(path or "").rstrip("/").rpartition("/")[2]
 
 
-def _not_plain_lora(adapter: Adapter) -> str | None:
+def _not_plain_lora(adapter: PeftAdapter) -> str | None:
     settings = adapter.config
     if settings.get("peft_type") != "LORA":
         return f"its peft_type is {settings.get('peft_type')}"
@@ -193,7 +193,7 @@ def _not_plain_lora(adapter: Adapter) -> str | None:
     return next((f"it sets {name}" for name in _VARIANTS if settings.get(name)), None)
 
 
-def _keys_of(adapter: Adapter, survey: Survey) -> Changes:
+def _keys_of(adapter: PeftAdapter, survey: Survey) -> Changes:
     """Returns the keys that describe the adapter."""
     rank, alpha = adapter.config["r"], adapter.config["lora_alpha"]
     layers = [key.removesuffix(DOWN) for key in adapter.shapes if key.endswith(DOWN)]

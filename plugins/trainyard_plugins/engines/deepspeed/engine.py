@@ -15,14 +15,19 @@ from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.boxes import TensorSource
+from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Mesh
+from trainyard_plugins.engines.allocation import allocate
 from trainyard_plugins.engines.autocast import Autocast
+from trainyard_plugins.engines.blocks import wrap_blocks
 from trainyard_plugins.engines.deepspeed import patches
-from trainyard_plugins.engines.deepspeed.adapters import ADAPTERS, Adapter
+from trainyard_plugins.engines.deepspeed.adapters import ADAPTERS, ZeroAdapter
 from trainyard_plugins.engines.deepspeed.adapters.block_reduction import reduce_by_block
-from trainyard_plugins.engines.deepspeed.allocation import allocate
 from trainyard_plugins.engines.deepspeed.module import EngineModule, gathered_whole
 from trainyard_plugins.engines.deepspeed.order_guard import OrderGuard
+from trainyard_plugins.engines.deepspeed.regather import replayed_first
+from trainyard_plugins.engines.protocol import Engine
+from trainyard_plugins.objectives.criterion import Criterion
 
 
 class _ParameterGroups(torch.optim.Optimizer):
@@ -32,20 +37,32 @@ class _ParameterGroups(torch.optim.Optimizer):
         self.param_groups, self.defaults, self.state = groups, {}, {}  # type: ignore[assignment]
 
 
-class DeepSpeedEngine:
-    def __init__(self, plan: Plan, mesh: Mesh, blueprint: Blueprint, frozen: TensorSource, autocast: Autocast) -> None:
+class DeepSpeedEngine(Engine):
+    def __init__(
+        self,
+        plan: Plan,
+        mesh: Mesh,
+        blueprint: Blueprint,
+        criterion: Criterion,
+        frozen: TensorSource,
+        autocast: Autocast,
+    ) -> None:
+        self.criterion = criterion
         self.plan, self.mesh, self.placements = plan, mesh, blueprint.placements
         # DeepSpeed wants an input. The module has the real batch.
         self.no_input = torch.zeros(1, dtype=torch.long, device=mesh.device)
         patches.start_deepspeed(mesh)
-        allocate(blueprint, frozen, plan, mesh)
+        stage, whole_blocks = plan.config.sharding.stage, gathered_whole(blueprint, plan)
+        allocate(blueprint, frozen, plan, mesh, self._shard if stage == 3 else None)
+        is_gathered_by_layer = stage == 3 and not whole_blocks
+        wrap_blocks(
+            blueprint.blocks, plan.config.train, autocast.applied, replayed_first if is_gathered_by_layer else None
+        )
         self.module = EngineModule(blueprint, plan, mesh, autocast)
-        whole_blocks = gathered_whole(blueprint, plan)
         with patches.building_our_engine(whole_blocks):
             self.deepspeed = self._initialize()
         patches.never_divide_gradients(self.deepspeed)
-        stage = plan.config.sharding.stage
-        self.state: Adapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
+        self.state: ZeroAdapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
         if stage == 3:
             reduce_by_block(self.deepspeed.optimizer, whole_blocks)
         if mesh.pipe.size > 1:
@@ -61,6 +78,20 @@ class DeepSpeedEngine:
     @staticmethod
     def describe() -> str:
         return f"DeepSpeed imports, for {deepspeed.get_accelerator().device_name()}"
+
+    def _shard(self, parameter: nn.Parameter) -> None:
+        """The first parameter that stage 3 takes gains a method that takes the others."""
+        first: Any = next(iter(self.placements))
+        if parameter is not first:
+            first.convert_to_zero_parameters(param_list=[parameter])
+            return
+        deepspeed.zero.Init(
+            module=nn.ParameterList([parameter]),
+            data_parallel_group=self.mesh.shards.group,
+            config_dict_or_path=self.plan.deepspeed,
+            dtype=DTYPES[self.plan.config.precision.weights],
+            mpu=patches.ModelParallelUnit(self.mesh),
+        )
 
     def _initialize(self) -> Any:
         mesh, optimizer = self.mesh, _ParameterGroups(self._parameter_groups())

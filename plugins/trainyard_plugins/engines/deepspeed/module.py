@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch, DeviceBatch
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.engines.autocast import Autocast
-from trainyard_plugins.engines.deepspeed.regather import replayed_first, saving_no_weights
-from trainyard_plugins.engines.recompute import compiled, recomputed
+from trainyard_plugins.engines.deepspeed.regather import saving_no_weights
 
 
 def gathered_whole(blueprint: Blueprint, plan: Plan) -> Sequence[nn.Module]:
@@ -46,18 +44,6 @@ class EngineModule(nn.Module):
         self.batches: Iterator[Batch] = iter(())
         self.loss_weight = 1.0
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=mesh.device)
-        train = plan.config.train
-        if (train.recompute or train.compile) and not blueprint.blocks:
-            raise Refused(
-                "This model has no blocks to recompute or compile. Turn train.recompute and train.compile off."
-            )
-        is_gathered_by_layer = plan.config.sharding.stage == 3 and not gathered_whole(blueprint, plan)
-        for block in blueprint.blocks:
-            if train.compile:
-                block.forward = compiled(block.forward, train.recompute, self.autocast.applied)
-            elif train.recompute:
-                forward = replayed_first(block.forward) if is_gathered_by_layer else block.forward
-                block.forward = recomputed(forward, train.recompute, self.autocast.applied)
 
     def begin(self, batches: Sequence[Batch], loss_weight: float) -> None:
         self.batches, self.loss_weight = iter(batches), loss_weight

@@ -1,4 +1,4 @@
-"""Stops a run whose ranks use different parameters, before ZeRO pairs unlike tensors.
+"""Stops a run whose ranks use different parameters, before ZeRO matches unlike tensors.
 
 ZeRO gathers and reduces in the order in which each rank meets its layers. A rank that follows the
 order of its previous micro-batch does nothing here. One that leaves it says so in the store, and

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainyard.errors import Refused
 from trainyard.plan import Plan
-from trainyard.plan.fp8 import ALIGNMENT, is_aligned, is_router
+from trainyard.plan.fp8 import ALIGNMENT, sort_layers
 from trainyard.versions import install_command, installed
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.models.custom import TaskNetwork, build_model
@@ -35,8 +35,9 @@ def with_fp8(blueprint: Blueprint, plan: Plan) -> Blueprint:
 
 def fp8_layers(model: nn.Module, plan: Plan) -> dict[str, Any]:
     """Returns the layers that multiply in fp8, by name."""
-    chosen = {name: layer for name, layer in _candidates(model, plan).items() if _is_plain(layer, plan)}
-    return {name: layer for name, layer in chosen.items() if is_aligned(layer.weight.shape)}
+    layers = _before_the_output(model, plan)
+    converted, _ = sort_layers({name: layer.weight.shape for name, layer in layers.items()})
+    return {name: layers[name] for name in converted if _is_plain(layers[name], plan)}
 
 
 def stores_transposed(layer: nn.Module) -> bool:
@@ -44,8 +45,7 @@ def stores_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
-def _candidates(model: Any, plan: Plan) -> dict[str, Any]:
-    """Returns the linear layers without the output layer, the routers and the adapters."""
+def _before_the_output(model: Any, plan: Plan) -> dict[str, Any]:
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -56,9 +56,7 @@ def _candidates(model: Any, plan: Plan) -> dict[str, Any]:
         output = model.get_output_embeddings()
     elif layers and not plan.config.model.is_built_in:
         output = list(layers.values())[-1]
-    return {
-        name: layer for name, layer in layers.items() if not (layer is output or is_router(name) or ".lora_" in name)
-    }
+    return {name: layer for name, layer in layers.items() if layer is not output}
 
 
 def _is_plain(layer: nn.Module, plan: Plan) -> bool:
@@ -85,7 +83,8 @@ def _on_this_stage(chosen: dict[str, Any], blueprint: Blueprint, plan: Plan) -> 
 
 def _left_out(model: nn.Module, chosen: dict[str, Any], plan: Plan) -> Iterator[str]:
     """The check says as much of a model that it knows."""
-    names = [name for name in _candidates(model, plan) if name not in chosen]
+    fitting, unfit = sort_layers({name: layer.weight.shape for name, layer in _before_the_output(model, plan).items()})
+    names = [name for name in (*unfit, *fitting) if name not in chosen]
     if names and plan.config.model.is_custom:
         more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
         yield (

@@ -16,8 +16,8 @@ from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents, attend
 from trainyard_plugins.models.decoder.stream import Stream
 from trainyard_plugins.models.linear import product
+from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.cross_entropy import Vocabulary
-from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.objectives.predictions import HiddenStates, ModelOutput
 from trainyard_plugins.objectives.split import joined
 
@@ -82,26 +82,26 @@ class Embedding(VocabularyParallel):
 
 
 class Head(VocabularyParallel):
-    def __init__(self, shape: Shape, mesh: Mesh, objective: Objective) -> None:
+    def __init__(self, shape: Shape, mesh: Mesh, criterion: Criterion) -> None:
         super().__init__(shape, mesh.tensor)
-        self.objective, self.context = objective, mesh.context
+        self.criterion, self.context = criterion, mesh.context
 
     def forward(self, hidden: Tensor, batch: Batch, loss_weight: float) -> Tensor:
         """Takes the loss inside the layer, where ZeRO stage 3 has gathered its weight."""
         prediction = joined(HiddenStates(hidden, self.weight, self.vocabulary), self.context)
-        return self.objective.loss_sum(prediction, batch, loss_weight)
+        return self.criterion(prediction, batch, loss_weight)
 
 
 class Score(Weighted):
-    """A reward model's output layer, which is whole on each tp rank."""
+    """An output layer of one score for each token, which is whole on each tp rank."""
 
-    def __init__(self, shape: Shape, mesh: Mesh, objective: Objective) -> None:
+    def __init__(self, shape: Shape, mesh: Mesh, criterion: Criterion) -> None:
         super().__init__((1, shape.hidden))
-        self.objective, self.context = objective, mesh.context
+        self.criterion, self.context = criterion, mesh.context
 
     def forward(self, hidden: Tensor, batch: Batch, loss_weight: float) -> Tensor:
         prediction = joined(ModelOutput(F.linear(hidden, self.weight)), self.context)
-        return self.objective.loss_sum(prediction, batch, loss_weight)
+        return self.criterion(prediction, batch, loss_weight)
 
 
 class Positions(NamedTuple):

@@ -28,7 +28,7 @@ from trainyard_plugins.models.decoder.published import decoder_weights
 from trainyard_plugins.models.decoder.stream import Stream
 from trainyard_plugins.models.weights.grown import grown
 from trainyard_plugins.models.weights.seeded import SeededWeights
-from trainyard_plugins.objectives.tasks import load_objective
+from trainyard_plugins.objectives.criterion import Criterion
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -52,22 +52,22 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """The blocks of one pipeline stage, with the embedding on the first and the output layer on the last."""
 
-    def __init__(self, shape: Shape, mesh: Mesh, layers: range, config: Config) -> None:
+    def __init__(self, shape: Shape, mesh: Mesh, layers: range, config: Config, criterion: Criterion) -> None:
         super().__init__()
         self.shape, self.aux_loss_weight, self.is_last = shape, config.model.aux_loss_weight, mesh.is_last_stage
-        self.objective, self.context = load_objective(config.task), mesh.context
+        self.criterion, self.context = criterion, mesh.context
         self.stream = stream = Stream(mesh.tensor, config.parallel.splits_stream)
         self.embed_tokens = Embedding(shape, stream) if mesh.is_first_stage else None
         dropout = config.model.dropout or 0.0
         self.layers = nn.ModuleDict({str(index): Block(shape, mesh, stream, dropout) for index in layers})
         if self.is_last:
             self.norm = RMSNorm(shape.hidden, shape.norm_eps, stream.sharing)
-            self.lm_head = (Score if config.task.is_reward else Head)(shape, mesh, self.objective)
-            if shape.tied and self.embed_tokens and not config.task.is_reward:
+            self.lm_head = (Score if config.task.has_score_head else Head)(shape, mesh, self.criterion)
+            if shape.tied and self.embed_tokens and not config.task.has_score_head:
                 self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
-        tokens = self.objective.inputs(batch)
+        tokens = self.criterion.objective.inputs(batch)
         x = self.embed_tokens(own_tokens(tokens, self.context)) if self.embed_tokens else incoming
         positions = Positions.of(with_positions(batch, tokens), self.shape, self.context)
         imbalances, losses = [], []
@@ -84,7 +84,7 @@ class Decoder(nn.Module):
 
     def _row_counts(self, batch: Batch, rows: int) -> Tensor:
         alone = ({name: field[row : row + 1] for name, field in batch.items()} for row in range(rows))
-        return torch.tensor(list(map(self.objective.count, alone)))
+        return torch.tensor(list(map(self.criterion.objective.count, alone)))
 
 
 def _source(plan: Plan, full_shapes: dict[str, tuple[int, ...]]) -> TensorSource:
@@ -100,15 +100,15 @@ def _source(plan: Plan, full_shapes: dict[str, tuple[int, ...]]) -> TensorSource
 
 
 @ModelBuilder
-def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
+def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
     shape = plan.shape
     assert shape is not None
     counts = plan.stage_layers if mesh.pipe.size > 1 else [shape.layers]
     first = sum(counts[: mesh.pipe.rank])
     layers = range(first, first + counts[mesh.pipe.rank])
-    network = Decoder(shape, mesh, layers, plan.config)
-    is_tied = shape.tied and not plan.config.task.is_reward
-    head = SCORE if plan.config.task.is_reward else EMBEDDING if is_tied else OUTPUT
+    network = Decoder(shape, mesh, layers, plan.config, criterion)
+    is_tied = shape.tied and not plan.config.task.has_score_head
+    head = SCORE if plan.config.task.has_score_head else EMBEDDING if is_tied else OUTPUT
     placements = {}
     for path, module in network.named_modules():
         if isinstance(module, Weighted):

@@ -14,23 +14,23 @@ from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.models.hf.anatomy import runs_every_layer, text_blocks
 from trainyard_plugins.models.hf.architecture import skeleton
 from trainyard_plugins.models.hf.classifier import classifier_skeleton, score_every_token
-from trainyard_plugins.models.hf.context_parallel import splits_exactly
 from trainyard_plugins.models.hf.networks import network_for
-from trainyard_plugins.models.hf.probe import Probe, first_line, quietly
-from trainyard_plugins.models.hf.split_survey import survey_splitting
-from trainyard_plugins.models.hf.splitting import split_model
+from trainyard_plugins.models.hf.parallel.context_parallel import splits_exactly
+from trainyard_plugins.models.hf.parallel.splitting import split_model
 from trainyard_plugins.models.hf.starting_weights import starting_config, starting_weights
-from trainyard_plugins.models.hf.streaming import stream_weights
-from trainyard_plugins.objectives.tasks import load_objective
+from trainyard_plugins.models.hf.survey.probe import Probe, first_line, quietly
+from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
+from trainyard_plugins.models.hf.survey.streaming import stream_weights
+from trainyard_plugins.objectives.criterion import Criterion
 
 
 @ModelBuilder
-def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
+def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
     config = starting_config(plan)
     source = starting_weights(skeleton(config), plan)
     route = _agreed_route(config, source, plan, mesh)
     options = {"attn_implementation": "eager"} if route == EAGER else {}
-    if plan.config.task.is_reward:
+    if plan.config.task.has_score_head:
         model = classifier_skeleton(config, **options)
         source = starting_weights(model, plan)
         score_every_token(_fill_buffers(model, source))
@@ -38,10 +38,8 @@ def blueprint(plan: Plan, mesh: Mesh) -> Blueprint:
         model = _fill_buffers(skeleton(config, **options), source)
     placements, split_adapters = split_model(model, mesh, plan.config.parallel.sequence)
     in_step = mesh.host_data if plan.config.sharding.stage == 3 or mesh.expert.size > 1 else Axis()
-    has_no_logits = plan.config.task.is_reward and route == PACKED  # so there are none to form in chunks
-    network = network_for(
-        WHOLE_LOGITS if has_no_logits else route, model, load_objective(plan.config.task), in_step, context=mesh.context
-    )
+    has_no_logits = plan.config.task.has_score_head and route == PACKED  # so there are none to form in chunks
+    network = network_for(WHOLE_LOGITS if has_no_logits else route, model, criterion, in_step, context=mesh.context)
     warnings = []
     if plan.route not in (None, route):
         warnings.append(
@@ -102,10 +100,7 @@ def _layout_problems(config: Any, build: Callable[..., Any], route: str, plan: P
     if plan.route is None and mesh.tensor.size * mesh.expert.size > 1:
         with quietly(), torch.random.fork_rng(devices=[]):
             found = survey_splitting(skeleton(config), config, route)
-        tp, ep = mesh.tensor.size, mesh.expert.size
-        if tp > 1 and (found.tp_problem or found.tp_divides % tp):
-            yield f"tp cannot split this model: {found.tp_problem or 'its heads do not divide'}. Set parallel.tp=1."
-        if splits_stream and found.sequence_problem:
-            yield f"Its residual stream cannot be split: {found.sequence_problem}. Set parallel.sequence=false."
-        if ep > 1 and (found.ep_problem or found.experts % ep):
-            yield f"ep cannot split this model: {found.ep_problem or 'its experts do not divide'}. Set parallel.ep=1."
+        for name, refusal in found.refusals(
+            config.model_type, mesh.tensor.size, mesh.expert.size, splits_stream
+        ).items():
+            yield f"{refusal} Set {name}={'false' if name == 'parallel.sequence' else 1}."

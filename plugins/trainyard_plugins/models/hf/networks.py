@@ -14,19 +14,19 @@ from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.hf.attention import attention_arguments, install_attention, keep_own_attention
-from trainyard_plugins.models.hf.context_parallel import balanced_over_whole_rows
+from trainyard_plugins.models.hf.parallel.context_parallel import balanced_over_whole_rows
 from trainyard_plugins.models.hf.unpacking import PADDING, idle_pass, padding_of, unpack
+from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.cross_entropy import Vocabulary
-from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.objectives.predictions import HiddenStates, ModelOutput
 from trainyard_plugins.objectives.split import joined
 
 
-def network_for(route: str, model: Any, objective: Objective, in_step: Axis = ALONE, context: Axis = ALONE) -> Any:
+def network_for(route: str, model: Any, criterion: Criterion, in_step: Axis = ALONE, context: Axis = ALONE) -> Any:
     """The ranks of `in_step` must all run the model equally often. Those of `context` share each packed row."""
     if route in PACKED_ROUTES:
-        return (ChunkedNetwork if route == PACKED else PackedNetwork)(model, objective, context)
-    return UnpackedNetwork(model, objective, in_step, pads=route == PADDED)
+        return (ChunkedNetwork if route == PACKED else PackedNetwork)(model, criterion, context)
+    return UnpackedNetwork(model, criterion, in_step, pads=route == PADDED)
 
 
 def output_vocabulary(model: Any) -> Vocabulary:
@@ -43,31 +43,31 @@ def _balancing_weight(model: Any) -> float:
 class PackedNetwork(nn.Module):
     """Documents stay packed, and go through our attention function."""
 
-    def __init__(self, model: Any, objective: Objective, context: Axis = ALONE) -> None:
+    def __init__(self, model: Any, criterion: Criterion, context: Axis = ALONE) -> None:
         super().__init__()
         self.context = context
-        self.model, self.objective, self.attention = model, objective, install_attention(model)
+        self.model, self.criterion, self.attention = model, criterion, install_attention(model)
         self.balancing_weight = _balancing_weight(model)
         fuse_gelu(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
-        tokens = self.objective.inputs(batch)
+        tokens = self.criterion.objective.inputs(batch)
         placed, real = with_positions(batch, tokens), None
         if self.balancing_weight:
-            needed = self.objective.needed_tokens(on_host(batch))
+            needed = self.criterion.objective.needed_tokens(on_host(batch))
             real = send(~padding_of(on_host(placed)["position_ids"], needed), tokens.device)
         own, positions = (own_tokens(rows, self.context).contiguous() for rows in (tokens, placed["position_ids"]))
         inputs = {"input_ids": own, "position_ids": positions, "use_cache": False}
         with balanced_over_whole_rows(self.model, real, self.context):
             result, loss = self._run(inputs | attention_arguments(placed, real, self.context), batch, loss_weight)
-        count = self.objective.count(on_host(batch)) if self.balancing_weight and self.training else 0
+        count = self.criterion.objective.count(on_host(batch)) if self.balancing_weight and self.training else 0
         if count and getattr(result, "aux_loss", None) is not None:
             loss = loss + result.aux_loss * (self.balancing_weight * count)
         return Output(None, loss)
 
     def _run(self, inputs: dict[str, Any], batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
         result = self.model(**inputs)
-        return result, self.objective.loss_sum(joined(ModelOutput(result.logits), self.context), batch, loss_weight)
+        return result, self.criterion(joined(ModelOutput(result.logits), self.context), batch, loss_weight)
 
 
 class _Catcher(nn.Module):
@@ -81,8 +81,8 @@ class _Catcher(nn.Module):
 class ChunkedNetwork(PackedNetwork):
     """The logits never exist whole."""
 
-    def __init__(self, model: Any, objective: Objective, context: Axis = ALONE) -> None:
-        super().__init__(model, objective, context)
+    def __init__(self, model: Any, criterion: Criterion, context: Axis = ALONE) -> None:
+        super().__init__(model, criterion, context)
         head = model.get_output_embeddings()
         self.head_name = next(name for name, module in model.named_modules() if module is head)
         # The loss is the layer's own forward, so that ZeRO stage 3 gathers its weight.
@@ -90,7 +90,7 @@ class ChunkedNetwork(PackedNetwork):
 
     def _loss_sum(self, head: Any, vocabulary: Vocabulary, hidden: Tensor, batch: Batch, loss_weight: float) -> Tensor:
         prediction = joined(HiddenStates(hidden, head.weight, vocabulary), self.context)
-        return self.objective.loss_sum(prediction, batch, loss_weight)
+        return self.criterion(prediction, batch, loss_weight)
 
     def _run(self, inputs: dict[str, Any], batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
         head, catcher = self.model.get_submodule(self.head_name), _Catcher()
@@ -105,13 +105,13 @@ class ChunkedNetwork(PackedNetwork):
 class UnpackedNetwork(nn.Module):
     """Each document gets a row of its own, as the model would attend, or carry a state, from one into the next."""
 
-    def __init__(self, model: Any, objective: Objective, in_step: Axis, pads: bool) -> None:
+    def __init__(self, model: Any, criterion: Criterion, in_step: Axis, pads: bool) -> None:
         super().__init__()
-        self.model, self.objective, self.in_step, self.pads = model, objective, in_step, pads
+        self.model, self.criterion, self.in_step, self.pads = model, criterion, in_step, pads
         self.attention, self.balancing_weight = keep_own_attention(model), _balancing_weight(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
-        tokens, needed = self.objective.inputs(batch), self.objective.needed_tokens(on_host(batch))
+        tokens, needed = self.criterion.objective.inputs(batch), self.criterion.objective.needed_tokens(on_host(batch))
         # A balancing loss would count the padding, so such a model sees no row but the document's own.
         documents = Documents.of(with_positions(batch, tokens))
         passes = unpack(documents, needed, self.pads, one_by_one=bool(self.balancing_weight))
@@ -130,8 +130,8 @@ class UnpackedNetwork(nn.Module):
             if self.training and getattr(result, "aux_loss", None) is not None:
                 imbalance += result.aux_loss * int(needed.flatten()[places[places != PADDING]].sum())
         assert logits is not None
-        loss = self.objective.loss_sum(ModelOutput(logits[:-1].unflatten(0, tokens.shape)), batch, loss_weight)
-        terms_per_token = self.objective.count(on_host(batch)) / max(1, int(needed.sum()))
+        loss = self.criterion(ModelOutput(logits[:-1].unflatten(0, tokens.shape)), batch, loss_weight)
+        terms_per_token = self.criterion.objective.count(on_host(batch)) / max(1, int(needed.sum()))
         return Output(None, loss + imbalance * (self.balancing_weight * terms_per_token))
 
 

@@ -37,19 +37,19 @@ def starting_weights(model: Any, plan: Plan) -> TensorSource:
     if not asked.pretrained:
         return RandomWeights(model, seed)
     return weights_from_files(
-        model, WeightFiles(asked.repository or ""), plan.least_vocab, seed, plan.config.task.is_reward
+        model, WeightFiles(asked.repository or ""), plan.least_vocab, seed, plan.config.task.has_score_head
     )
 
 
 def weights_from_files(
-    model: Any, files: WeightFiles, least_vocab: int, seed: int, is_reward: bool = False
+    model: Any, files: WeightFiles, least_vocab: int, seed: int, has_score: bool = False
 ) -> TensorSource:
     """Refuses files that lack a tensor, unless the family computes it. A reward model gets a new output layer."""
     published = PublishedWeights(model, files)
     buffers = persistent_buffers(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in (dict(model.named_parameters()) | buffers).items()}
     optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
-    if is_reward:
+    if has_score:
         optional = [*optional, *(f"^{name}$" for name in (SCORE, *output_layer_names(model)))]
     computed = {
         name

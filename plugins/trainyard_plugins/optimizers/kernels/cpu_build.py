@@ -16,6 +16,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainyard.storage import cache_root, drafting
+
 from .protocol import KernelUnavailable
 
 # No contraction into FMA: results are then the same on every CPU, and in vector loops and their tails.
@@ -24,9 +26,7 @@ COMPILER_TIMEOUT_SECONDS = 300
 
 
 def cache_folder() -> Path:
-    if own := os.environ.get("TRAINYARD_CACHE"):
-        return Path(own).expanduser() / "kernels"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainyard" / "kernels"
+    return cache_root() / "kernels"
 
 
 def find_compiler() -> list[str]:
@@ -78,14 +78,11 @@ def _load(name: str, source: str, command: list[str]) -> ctypes.CDLL:
 
 
 def _publish(stem: str, library: bytes) -> Path:
-    folder = cache_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{stem}.{os.urandom(8).hex()}.partial"
-    try:
+    path = cache_folder() / f"{stem}-{_digest(library)}.so"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path) as draft:
         draft.write_bytes(library)
-        return draft.replace(folder / f"{stem}-{_digest(library)}.so")
-    finally:
-        draft.unlink(missing_ok=True)
+    return path
 
 
 def _digest(content: bytes) -> str:

@@ -12,7 +12,7 @@ from ..rules.rule import Hyper, Rule
 from ..shards import Scaling, Shard
 from ..small_moments import BLOCK
 from .source import trace
-from .validation import DTYPE_NAMES, Layout
+from .validation import DTYPE_NAMES, ShardLayout
 
 HALF_KINDS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
@@ -50,7 +50,7 @@ class ShardTable:
         self, rule: Rule, shards: Sequence[Shard], *, tile: int, pack: int = 1, max_partials: int = 2**63
     ) -> None:
         self._rule = rule
-        self._layout = Layout(rule, shards)
+        self._layout = ShardLayout(rule, shards)
         self._coefficient_names = trace(rule).coefficient_names
         device = self._layout.device
 

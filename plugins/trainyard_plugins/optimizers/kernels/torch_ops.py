@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rules.rule import Coefficients, Hyper, Rule
 from ..shards import Scaling, Shard
-from .validation import Layout
+from .validation import ShardLayout
 
 # A CPU wants temporaries that stay in its cache; a GPU wants few launches.
 CPU_CHUNK = 1 << 16
@@ -32,7 +32,7 @@ class TorchKernel:
 
     def __init__(self, rule: Rule, shards: Sequence[Shard]) -> None:
         self._rule = rule
-        self._layout = Layout(rule, shards)
+        self._layout = ShardLayout(rule, shards)
         self._shards = list(shards)
 
     @torch.no_grad()

@@ -24,7 +24,7 @@ def formats_of(shards: Sequence[Shard]) -> Formats:
     return formats
 
 
-class Layout:
+class ShardLayout:
     """Keeps the sizes and device of valid shards, and checks each step's arguments against them."""
 
     def __init__(self, rule: Rule, shards: Sequence[Shard]) -> None:

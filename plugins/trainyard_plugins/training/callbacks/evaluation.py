@@ -23,7 +23,7 @@ class Evaluation(Callback):
         if trainer.samples.held_out:
             record |= trainer.held_out_metrics()
             if is_due:  # or an extended run would count the evaluation at its former end, or a pause
-                trainer.plateau.add(record["eval_loss"])
+                trainer.early_stopping.add(record["eval_loss"])
             if trainer.is_out_of_patience:
                 record["stopped_early"] = True
         if self.sampler:

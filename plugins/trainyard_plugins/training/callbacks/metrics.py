@@ -22,10 +22,11 @@ class MetricsFile(Callback):
     def after_step(self, record: dict[str, Any]) -> None:
         journal.append(self.path, {**record, "version": 1})
         if "eval_loss" in record:
-            perplexity = f", perplexity {record['eval_perplexity']:.2f}" if "eval_perplexity" in record else ""
-            message = f"step {record['step']}: held-out loss {record['eval_loss']:.4f}{perplexity}"
-            if "eval_reward_margin" in record:
-                message += f", accuracy {record['eval_accuracy']:.1%}, margin {record['eval_reward_margin']:.3g}"
+            others = [name for name in record if name.startswith("eval_") and name != "eval_loss"]
+            held_out = [
+                f"{name.removeprefix('eval_')} {record[name]:.5g}" for name in others if isinstance(record[name], float)
+            ]
+            message = ", ".join([f"step {record['step']}: held-out loss {record['eval_loss']:.4f}", *held_out])
             journal.append(self.events, {"step": record["step"], "message": message})
         messages = [f"{sample['prompt']!r} -> {sample['answer']!r}" for sample in record.get("samples", ())]
         if record.get("stopped_early"):

@@ -5,7 +5,7 @@ from typing import Any
 from trainyard.config.overrides import format_changes
 from trainyard.errors import RunFailed
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.skips import write_skips
+from trainyard.runs.skips import batch_number, write_skips
 from trainyard_plugins.base.callback import Callback, RunContext
 from trainyard_plugins.base.heartbeat import long_work
 from trainyard_plugins.checkpoints.resume import newest_intact
@@ -28,11 +28,11 @@ class Spikes(Callback):
             self.saving.ensure_one()
 
     def after_step(self, record: dict[str, Any]) -> None:
-        spikes = self.trainer.recent.add(record)
+        spikes = self.trainer.spikes.add(record)
         if not spikes:
             return
-        step, loader = record["step"], self.trainer.loader
-        samples = loader.samples_of(step - 1)
+        step, source = record["step"], self.trainer.source
+        samples = source.samples_of(step - 1)
         listed = ", ".join(map(str, samples[:MOST_NAMED])) + (", ..." if len(samples) > MOST_NAMED else "")
         found = f"Step {step} is a spike: {', and '.join(spikes)}. Its samples are {listed}"
         shows = shlex.join(["trainyard", "data", f"--step={step}", *format_changes({"run.dir": str(self.folder.path)})])
@@ -43,7 +43,7 @@ class Spikes(Callback):
         self.saving.wait()
         if self.settings.on_spike == "stop":
             raise RunFailed(f"{found} Resume with train.on_spike=rollback to skip them, or with warn to learn them.")
-        if len(loader.skipped) >= self.settings.max_rollbacks:
+        if len(source.skipped) >= self.settings.max_rollbacks:
             raise RunFailed(
                 f"{found} The run has used its {self.settings.max_rollbacks} rollback(s). Resume with a higher "
                 "train.max_rollbacks or, if any samples cause spikes, start a new run with a lower optimizer.lr."
@@ -52,9 +52,9 @@ class Spikes(Callback):
 
     def _roll_back(self, step: int, found: str) -> None:
         trainer = self.trainer
-        trainer.loader.skip(step - 1)
+        trainer.source.skip([batch_number(step - 1, trainer.source.skipped)])
         if trainer.mesh.world.rank == 0:
-            write_skips(self.folder, trainer.plan, trainer.loader.skipped)
+            write_skips(self.folder, trainer.plan, trainer.source.skipped)
         with long_work("rolling back"):
             checkpoint = newest_intact(self.folder.checkpoints, trainer.mesh.host, self.notify)
             if checkpoint is None:

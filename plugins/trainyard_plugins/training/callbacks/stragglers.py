@@ -39,8 +39,8 @@ class Stragglers(Callback):
 
     def _forward_seconds(self) -> float:
         """The step has waited for the device, so every event is complete."""
-        pairs, self.marks = zip(self.marks[::2], self.marks[1::2], strict=False), []
-        return sum(start.elapsed_time(end) / 1e3 if self.is_cuda else end - start for start, end in pairs)
+        spans, self.marks = zip(self.marks[::2], self.marks[1::2], strict=False), []
+        return sum(start.elapsed_time(end) / 1e3 if self.is_cuda else end - start for start, end in spans)
 
     def after_step(self, record: dict[str, Any]) -> None:
         self.own_seconds.append(PASS_OVER_FORWARD * self._forward_seconds() + self.trainer.seconds_alone)

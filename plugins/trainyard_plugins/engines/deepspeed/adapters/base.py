@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from trainyard_plugins.state.rank_state import RankState
 
 
-class Adapter(RankState):
+class ZeroAdapter(RankState):
     def synchronize(self) -> None:
         get_accelerator().synchronize()
 

@@ -12,7 +12,7 @@ from trainyard.plan import Plan
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.base.patching import patch
-from trainyard_plugins.engines.deepspeed.adapters.base import Adapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
 from trainyard_plugins.state.buffers import FlatBuffer, Segment
 
 
@@ -28,7 +28,7 @@ class Bucket:
         return self.ready == len(self.parameters)
 
 
-class Stage0Adapter(Adapter):
+class Stage0Adapter(ZeroAdapter):
     replicas_share_the_work = False
 
     def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from trainyard.plan import Plan
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.patching import patch, patched
-from trainyard_plugins.engines.deepspeed.adapters.base import Adapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
 from trainyard_plugins.state.buffers import FlatBuffer, Segment
 
 
-class Stage12Adapter(Adapter):
+class Stage12Adapter(ZeroAdapter):
     def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:
         self.zero, self.mesh = engine.optimizer, mesh
         self.zero.override_loss_scale(1.0)  # the loss arrives scaled
@@ -59,7 +59,7 @@ class Stage12Adapter(Adapter):
         return FlatBuffer(master.detach(), weights, segments)
 
     def _reduce_the_rest(self, pipeline_parallel: bool = False) -> None:
-        """Stage 1's reduction. DeepSpeed's leaves out what has no gradient on this rank, which pairs unlike
+        """Stage 1's reduction. DeepSpeed's leaves out what has no gradient on this rank, which matches unlike
         buffers across ranks, and with overlap it forgets what only earlier micro-batches used."""
         zero = self.zero
         zero.setup_buckets()

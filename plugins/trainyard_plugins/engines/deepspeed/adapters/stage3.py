@@ -9,12 +9,12 @@ from torch import Tensor
 from trainyard.plan import Plan
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.patching import patch, patched
-from trainyard_plugins.engines.deepspeed.adapters.base import Adapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
 from trainyard_plugins.engines.deepspeed.adapters.host_overlap import HostOverlap
 from trainyard_plugins.state.buffers import FlatBuffer, Segment
 
 
-class Stage3Adapter(Adapter):
+class Stage3Adapter(ZeroAdapter):
     def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:
         self.zero, self.mesh = engine.optimizer, mesh
         self.zero.override_loss_scale(1.0)  # the loss arrives scaled

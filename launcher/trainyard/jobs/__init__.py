@@ -1,0 +1,1 @@
+"""Starts, follows and stops a run or a sweep, wherever it runs."""

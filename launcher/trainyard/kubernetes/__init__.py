@@ -1,0 +1,1 @@
+"""Runs and sweeps on Kubernetes, whose submitter need not see the run folder."""

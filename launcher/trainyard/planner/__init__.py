@@ -1,0 +1,1 @@
+"""Tries a job in other layouts and sizes, for `plan` and `verify`."""

@@ -1,0 +1,1 @@
+"""Finds layouts that fit: the fastest, and those that need less memory."""

@@ -1,0 +1,1 @@
+"""Turns the user's files into the token cache, in the launcher. Ranks never import it."""

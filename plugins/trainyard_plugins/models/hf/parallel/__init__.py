@@ -1,0 +1,1 @@
+"""Splits a transformers model over tp, cp and ep."""

@@ -1,0 +1,88 @@
+"""Splits a small model as a run would, and compares its loss and gradients with those of the whole."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainyard_plugins.base.blueprint import Placements, whole_placements
+from trainyard_plugins.base.mesh import Mesh
+from trainyard_plugins.models.hf.architecture import from_config
+from trainyard_plugins.models.hf.networks import network_for
+from trainyard_plugins.models.hf.parallel.splitting import split_model
+from trainyard_plugins.models.hf.survey.probe import FIRST_TOKEN, TOKENS, first_line
+from trainyard_plugins.models.hf.survey.thread_ranks import ThreadRanks
+from trainyard_plugins.objectives.criterion import Criterion
+from trainyard_plugins.objectives.next_token import NextToken
+
+TOKENS_PER_RANK = 6
+NOISE = 0.03
+# Of a parameter's own gradient and, as some are zero but for rounding, of that of the whole model.
+TOLERANCE, FLOOR = 1e-3, 1e-6
+
+
+class SplitTrial:
+    """Each method returns what went wrong, or None."""
+
+    def __init__(self, config: Any, route: str, tp: int) -> None:
+        torch.manual_seed(0)
+        self.route, self.tp, self.model = route, tp, from_config(config).eval()
+        with torch.no_grad():
+            for parameter in self.model.parameters():  # a weight of zero would hide the gradients behind it
+                if parameter.is_floating_point():
+                    parameter.add_(torch.randn_like(parameter), alpha=NOISE)
+        length, vocab = TOKENS_PER_RANK * max(tp, 2), config.get_text_config().vocab_size
+        tokens, labels = torch.randint(FIRST_TOKEN, FIRST_TOKEN + TOKENS, (2, 2, length)) % vocab
+        self.batch = {"input_ids": tokens, "labels": labels, "position_ids": torch.arange(length).repeat(2, 1)}
+        whole = self._skeleton()
+        placements = whole_placements(whole)
+        self.loss = self._backward(self._network(whole, placements))
+        self.gradients = {part.name: _gradient(parameter) for parameter, part in placements.items()}
+        self.floor = FLOOR * torch.nn.utils.get_total_norm(self.gradients.values())
+
+    def tensor_parallel(self, splits_stream: bool) -> str | None:
+        ranks = ThreadRanks(self.tp)
+        return self._problem(ranks, [Mesh(tensor=axis) for axis in ranks.axes], splits_stream)
+
+    def expert_parallel(self, ep: int) -> str | None:
+        ranks = ThreadRanks(ep)
+        return self._problem(ranks, [Mesh(expert=axis) for axis in ranks.axes], False)
+
+    def _problem(self, ranks: ThreadRanks, meshes: list[Mesh], splits_stream: bool) -> str | None:
+        try:
+            models = [self._skeleton() for _ in meshes]
+            placed = [split_model(model, mesh, splits_stream)[0] for model, mesh in zip(models, meshes, strict=True)]
+            networks = map(self._network, models, placed)
+            losses = ranks.run([partial(self._backward, network) for network in networks])
+        except Exception as error:  # a family that cannot be split may fail in any way
+            return f"fails: {first_line(error)}"
+        if not all(abs(loss - self.loss) <= TOLERANCE / 100 * self.loss for loss in losses):
+            return "gives another loss"
+        for placements, mesh in zip(placed, meshes, strict=True):
+            for parameter, part in placements.items():
+                senders = mesh.expert.size if part.split_by_ep else 1  # all ranks have the same batch
+                expected = self.gradients[part.name][part.box.slices()] * senders
+                if not (_gradient(parameter) - expected).norm() <= TOLERANCE * expected.norm() + self.floor:
+                    return f"gives another gradient for {part.name}"
+        return None
+
+    def _skeleton(self) -> Any:
+        on_meta = {id(old): nn.Parameter(old.to("meta"), old.requires_grad) for old in self.model.parameters()}
+        return copy.deepcopy(self.model, on_meta)
+
+    def _network(self, model: Any, placements: Placements) -> Any:
+        for parameter, part in placements.items():
+            values = self.model.get_parameter(part.name).detach()[part.box.slices()].contiguous().clone()
+            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+        return network_for(self.route, model, Criterion(NextToken())).eval()
+
+    def _backward(self, network: Any) -> float:
+        loss = network(self.batch, None, 1.0).loss_sum
+        loss.backward()
+        return loss.item()
+
+
+def _gradient(parameter: nn.Parameter) -> Tensor:
+    return torch.zeros(parameter.shape) if parameter.grad is None else parameter.grad
