@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support import commands
+from tests.support import commands, warm
 from tests.support.plans import ask_in_this_process
 from tests.support.ranks import close_pools
 from tests.support.scene import Scene
@@ -17,6 +18,7 @@ from trainyard.resolver.facts import survey
 
 # Ranks outnumber the cores here, and threads that spin would starve them.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +32,21 @@ def no_cluster_of_the_users():
     """kubectl knows no cluster but the one that a test starts and names."""
     os.environ["KUBECONFIG"] = os.devnull
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_server(private_cache):
+    with warm.running_server() as address:
+        os.environ["WARM_SERVER"] = address
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(warm.SITE))))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def warm_starts(request, monkeypatch):
+    """A test that signals processes, looks at them or puts them on a cluster starts them as a user's command does."""
+    if request.node.get_closest_marker("cold") or {"scene", "start", "servers", "kube"} & {*request.fixturenames}:
+        monkeypatch.delenv("WARM_SERVER")
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,16 @@ _KEYS_OF_FORMAT_3 = (
 )  # fmt: skip
 _KEYS_OF_FORMAT_2 = (*_KEYS_OF_FORMAT_3[:10], *_KEYS_OF_FORMAT_3[-5:])
 _AS_THEY_PREPARED = Data(overlong="cut", keep_tail=False, split_turns=False, isolate_held_out=False)
+REFUSED_SINCE = (
+    "An earlier version of Trainyard started the run in run.dir. If it took what is refused now, it prepared the data "
+    "wrongly, and the run cannot be resumed. To go on from its weights once this is mended, set run.dir=NEW_FOLDER "
+    "train.init_from={run}"
+)
+_MISREAD_BY_FORMAT_2 = {
+    "chat": "which tokens of a conversation are learned or what its template is given",
+    "text": "doubling a start or end token that a text had already, or in the quotes of a TSV file",
+    "tokens": "passing over a mask of what not to learn",
+}
 
 
 def migrated_plan(stored: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +60,13 @@ def cache_description(format: int, data: Data, stamps: object, tokenizer: object
         return ""
     keys = ", ".join(f"{name}={getattr(data, name)!a}" for name in names)
     return f"({format}, (Data({keys}), {stamps!a}, {tokenizer!a}))"
+
+
+def misreading(prepared: Mapping[str, Any], kind: str) -> str:
+    """Says why the same files may give other tokens now. `prepared` is the `data` of a stored Plan."""
+    how = _MISREAD_BY_FORMAT_2.get(kind) if prepared.get("format") != FORMAT_3 else None
+    how = how or "passing over a field, a header or a value that is missing"
+    return f"the earlier version of Trainyard that started it prepared the data wrongly, in {how}"
 
 
 def stop_tokens_of_format_2(tokenizer: Any) -> list[int]:

@@ -28,3 +28,8 @@ def format_table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str]
     """Returns a line for each row. The last column is not padded, so that it can be copied as it is."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([*map(align, row[:-1], widths), row[-1]]).rstrip() for row in rows]
+
+
+def format_some(items: Sequence[object], most: int = 4) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more

@@ -120,7 +120,6 @@ def test_what_the_server_refuses_creates_nothing(kube, tmp_path):
     assert kube.objects() == []
 
 
-@pytest.mark.matrix
 def test_the_namespace_is_kept_and_a_full_quota_is_reported(kube, tmp_path):
     scene, elsewhere = kube.scene(), {"TRAINYARD_CACHE": str(tmp_path)}
     kube.kubectl("create", "namespace", "team")
@@ -139,7 +138,6 @@ def test_the_namespace_is_kept_and_a_full_quota_is_reported(kube, tmp_path):
     assert kube.answer("cancel", scene.named, "--namespace=team", **elsewhere)["state"] == "stopped"
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize(("index", "is_killed"), [(0, False), (0, True), (1, True)])
 def test_only_a_pod_that_could_not_save_spends_a_restart(kube, index, is_killed):
     scene = kube.scene(visible=True)
@@ -160,7 +158,6 @@ def test_only_a_pod_that_could_not_save_spends_a_restart(kube, index, is_killed)
     assert scene.seen_by(0)["environment"]["SET_UP"] == "3"
 
 
-@pytest.mark.matrix
 def test_an_error_in_a_rank_fails_the_job_and_the_same_command_resumes(kube):
     scene = kube.scene()
     scene.ask("raise")
@@ -182,7 +179,6 @@ def test_an_error_in_a_rank_fails_the_job_and_the_same_command_resumes(kube):
     assert losses(scene.run) == pytest.approx(unbroken_losses(), rel=1e-5)
 
 
-@pytest.mark.matrix
 def test_a_pruned_sweep_of_two_pod_points_outlives_an_eviction_and_a_cancel(kube):
     scene = kube.scene()
     sweep = ["sweep", *scene.words, *TWO_PODS, "optimizer.lr=1e-6,3e-4,1e-5", "sweep.concurrency=2"]
@@ -205,7 +201,6 @@ def test_a_pruned_sweep_of_two_pod_points_outlives_an_eviction_and_a_cancel(kube
     assert losses(scene.run / "points" / ended["points"][0]["name"]) == pytest.approx(unbroken_losses(), rel=1e-5)
 
 
-@pytest.mark.matrix
 def test_a_search_reads_data_that_only_the_pods_see(kube):
     scene = kube.scene()
     (scene.root / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 200)
@@ -217,7 +212,6 @@ def test_a_search_reads_data_that_only_the_pods_see(kube):
     assert result["counts"] == {"finished": 1, "pruned": 1}
 
 
-@pytest.mark.matrix
 def test_the_rights_that_the_manual_lists_are_enough(kube, tmp_path):
     rights = {"jobs,services": "create,get,delete", "pods": "get,list,delete", "pods/log": "get"}
     for number, (resources, verbs) in enumerate(rights.items()):
@@ -236,7 +230,6 @@ def test_the_rights_that_the_manual_lists_are_enough(kube, tmp_path):
     assert kube.objects() == []
 
 
-@pytest.mark.matrix
 def test_a_team_that_finds_no_room_for_all_its_pods_holds_up_no_point(kube):
     scene = kube.scene()
     kube.kubectl("create", "quota", "three", "--hard=pods=3")

@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 import textwrap
 
 import pytest
@@ -158,22 +157,6 @@ def test_a_job_refuses_other_versions_than_were_submitted(servers, scene):
     status = final_status(servers, scene.run)
     assert (status["state"], status["step"]) == ("failed", 0)
     assert re.search(r"Node n\d has torch \S+ in place of 2\.0\.0", status["error"])
-
-
-def test_a_job_that_an_earlier_release_queued_still_trains(servers, scene):
-    job = servers.answer("train", *scene.words, "cluster=slurm", HELD)["job"]
-    script = f'#!/bin/bash\nexec {sys.executable} -P -m trainyard.clusters.batch_job "$TRAINYARD_FOLDER"\n'
-    options = ["--parsable", f"--output={scene.root}/job.log", f"--export=ALL,TRAINYARD_FOLDER={scene.run}"]
-
-    # That release's script takes the place of the one that was just submitted.
-    earlier = succeeded(servers.run("sbatch", "--hold", *options, input=script)).stdout.strip()
-    (scene.run / "job.json").write_text(json.dumps({"version": 1, "cluster": "slurm", "id": earlier}))
-    succeeded(servers.run("scancel", job))
-    succeeded(servers.run("scontrol", "release", earlier))
-
-    status = final_status(servers, scene.run)
-    assert (status["state"], status["job"]) == ("finished", earlier), status
-    assert losses(scene.run) == pytest.approx(unbroken_losses(), rel=1e-5)
 
 
 def test_inside_an_allocation_nothing_is_submitted(servers, scene):

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.resolver.asking import check, found, rules
+from tests.resolver.asking import check
 from tests.support.plans import SMALL
 from tests.sweeps.stored import FOLDER as STORED_SWEEP
 from tests.sweeps.stored import WORDS
 from trainyard import sweep
-from trainyard.launch.start import write_plan
 from trainyard.plan import Plan
 from trainyard.runs.folder import RunFolder
 
@@ -112,36 +111,20 @@ def earlier_run(name):
     return shutil.copytree(STORED_SWEEP / "points/0d9f179a32", name)
 
 
-def test_a_run_that_an_earlier_release_put_under_a_number_is_found_each_time(cli):
+def test_a_run_that_an_earlier_release_put_under_a_number_opens_by_that_name(cli):
     folder = RunFolder(earlier_run("20240304"))
     asked = [*WORDS[:-1], "train.steps=7"]
 
-    for _ in range(2):
-        report = check("run.dir=2024_03_04", *asked)
-        assert (report.plan.config.run.dir, report.draft.facts.run.saved_step) == ("20240304", 2)
-        assert "read 2024_03_04 as 20240304" in found(report, "former-folder").message
-        write_plan(report.plan, folder)
-    assert check("train.init_from=2024_03_04", *asked).plan.config.train.init_from == "20240304"
-    assert json.loads(cli("status", "2024_03_04", "--json")[1])["dir"] == str(folder.path)
-    assert check("run.dir='2024_03_04'").plan.config.run.dir == "2024_03_04"
+    assert check("run.dir=20240304", *asked).draft.facts.run.saved_step == 2
+    assert check("run.dir=2024_03_04", *asked).draft.facts.run.saved_step == 0
+    assert json.loads(cli("status", "20240304", "--json")[1])["dir"] == str(folder.path)
 
 
-def test_a_run_of_today_is_not_taken_for_one_with_a_similar_name():
-    write_plan(check("run.dir=1.1").plan, RunFolder("1.1"))
-
-    report = check("run.dir=1.10")
-
-    assert report.plan.config.run.dir == "1.10"
-    assert "former-folder" not in rules(report.findings)
-
-
-def test_a_sweep_of_an_earlier_release_keeps_its_folder_and_its_points():
+def test_a_sweep_of_an_earlier_release_keeps_its_points():
     folder = shutil.copytree(STORED_SWEEP, Path("20240304"))
     former_name = "8f8ea00279"  # what that release called the point with cluster.env.A=8.10 and train.steps=7
     (folder / "points/0d9f179a32").rename(folder / "points" / former_name)
 
-    checked = sweep([*WORDS[:-1], "train.steps=choice(7)", "cluster.env.A=8.10,9", "run.dir=2024_03_04"], dry_run=True)
+    checked = sweep([*WORDS[:-1], "train.steps=choice(7)", "cluster.env.A=8.10,9", "run.dir=20240304"], dry_run=True)
 
-    assert checked.directory == "20240304"
-    assert all("former-folder" in rules(point.findings) for point in checked.points)
     assert (checked.to_run[0].name, checked.to_run[0].values["cluster.env.A"]) == (former_name, "8.10")

@@ -73,7 +73,7 @@ def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
     path, cache = write_lines(tmp_path / "a.jsonl", [chat("question", "answer")] * 1000), tmp_path / "cache"
     words = ["data", "--json", "data=chat", f"data.path={path}", f"data.cache_dir={cache}"]
     dies_before_its_summary = (
-        "import os, sys; from trainyard.cli import main; from trainyard_plugins.data import preparation; "
+        "import os, sys; from trainyard.cli import main; from trainyard_plugins.data.prepare import preparation; "
         "preparation.write_json = lambda *_: os.kill(os.getpid(), 9); main(sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-c", dies_before_its_summary, *words]).returncode == -9
@@ -85,7 +85,8 @@ def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
 
     assert [launch.returncode for launch in launches] == [0, 0]
     assert first == second
-    assert [folder.name.startswith(".") for folder in cache.iterdir() if folder.is_dir()] == [False]
+    assert [folder.name for folder in cache.glob(".*")] == [".locks"]
+    assert len(list(cache.glob("*/summary.json"))) == 1
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])

@@ -85,7 +85,7 @@ def test_the_chunked_loss_has_the_value_and_the_gradients_of_cross_entropy(count
         (logits / softcap).tanh() * softcap if softcap else logits, labels.flatten(), reduction="sum"
     )
 
-    ours = loss.output_loss(hidden, weight, {"labels": labels}, 8.0, loss.Vocabulary(9, softcap=softcap))
+    ours = loss.output_loss(hidden, weight, {"labels": labels}, 8.0, loss.Vocabulary(9, softcap=softcap), None)
 
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(3 * value, [hidden, weight]) for value in (ours, plain)))

@@ -93,4 +93,4 @@ def test_each_gradient_goes_to_its_owner_alone(stage, passes):
 
     elements = on_ranks(2, reduced_elements, plan)[0]
 
-    assert elements == {"reduce_": passes * plan.shape.parameters, "allreduce_": 1 + 3}  # the count, and the totals
+    assert elements == {"reduce_": passes * plan.shape.parameters, "allreduce_": 2 + 3}  # the counts, and the totals

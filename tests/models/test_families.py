@@ -21,7 +21,6 @@ from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.build import build_blueprint
-from trainyard_plugins.models.hf import model as hugging_face
 from trainyard_plugins.models.hf.unpacking import PADDING, unpack
 from trainyard_plugins.verification.plain_models import transformers_model
 
@@ -218,7 +217,7 @@ def test_any_box_of_stacked_experts_is_read_from_their_separate_matrices(tmp_pat
     name, box = "model.layers.1.mlp.experts.gate_up_proj", Box((9, 20, 3), (3, 9, 5))
     save_model(tmp_path, "mixtral", num_local_experts=12)
 
-    source = hugging_face.blueprint(plan_of(tmp_path), Mesh()).source
+    source = build_blueprint(plan_of(tmp_path), Mesh()).source
 
     assert source.read(name, box).equal(load(tmp_path).get_parameter(name)[box.slices()])
 

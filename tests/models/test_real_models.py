@@ -74,7 +74,7 @@ GPT2_WITHOUT_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0
 @pytest.mark.parametrize(
     ("path", "kind", "seq_len", "stage", "no_dropout"),
     [
-        pytest.param("distilbert/distilgpt2", "text", 24, 2, GPT2_WITHOUT_DROPOUT, marks=pytest.mark.matrix),
+        ("distilbert/distilgpt2", "text", 24, 2, GPT2_WITHOUT_DROPOUT),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "chat", 40, 1, {}),
     ],
     ids=["distilgpt2", "SmolLM2"],

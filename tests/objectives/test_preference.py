@@ -242,10 +242,10 @@ def test_what_does_not_fit_is_refused_with_a_fix_that_keeps_the_job(files, line,
 def _stop_at_the_second_round(plan, run):
     trainer, asked = Trainer(plan), iter([False, True])
     with mock.patch("trainyard_plugins.data.order.ROUND_PASSES", 1):
-        stopped = trainer.prepare(run, wants_to_stop=lambda: next(asked)), len(trainer.samples.reference)
+        stopped = trainer.prepare(run, wants_to_stop=lambda: next(asked)), len(trainer.source.known[trainer.samples])
     trainer.close()
     trainer, said = Trainer(plan), []
-    return stopped, trainer.prepare(run, said.append), len(trainer.samples.reference), said
+    return stopped, trainer.prepare(run, said.append), len(trainer.source.known[trainer.samples]), said
 
 
 def test_the_reference_pass_stops_on_request_and_goes_on_from_there(files, tmp_path):

@@ -1,4 +1,4 @@
-"""Kills, a full disk and damaged files, at random moments, end in the unbroken run's losses or in a clear error."""
+"""Kills, a full disk and damaged files, at random moments, give clear errors, and then the unbroken run's losses."""
 
 import random
 import signal
@@ -15,6 +15,8 @@ from tests.support.scene import PATIENCE
 
 STEPS = 150
 RUN = [*SMALL, f"train.steps={STEPS}", "checkpoint.every=5", "cluster.procs_per_node=2", "sharding.stage=2"]
+BACKUP = {}  # what each damaged file held
+
 pytestmark = pytest.mark.slow
 
 
@@ -39,9 +41,11 @@ def damage_a_file(launcher, chance, disk):
     """The ranks read most files only as they start, so the run is then killed."""
     patterns = ["run/checkpoints/step-*/*", "run/checkpoints/step-*/*", "cache/*/*", "run/*.json"]
     files = [file for file in sorted(disk.path.glob(chance.choice(patterns))) if file.is_file()]
-    with suppress(OSError, IndexError), chance.choice(files).open("r+b") as file:
-        file.seek(file.seek(0, 2) // 2)
+    with suppress(OSError, IndexError), (path := chance.choice(files)).open("r+b") as file:
+        whole = file.read()
+        file.seek(len(whole) // 2)
         file.write(bytes(64))
+        BACKUP[path] = whole
     kill_one(launcher, chance, disk)
 
 
@@ -62,7 +66,7 @@ def assert_is_clear(code, errors):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_it_ends_in_the_unbroken_losses_or_in_a_clear_error(tmp_path, start, unbroken, seed):
+def test_each_blow_gives_a_clear_error_and_the_run_ends_in_the_unbroken_losses(tmp_path, start, unbroken, seed):
     chance = random.Random(seed)
     blows = [kill_one, fill_the_disk, damage_a_file, chance.choice([kill_one, fill_the_disk, damage_a_file])]
     chance.shuffle(blows)
@@ -82,5 +86,8 @@ def test_it_ends_in_the_unbroken_losses_or_in_a_clear_error(tmp_path, start, unb
         assert_is_clear(last.returncode, last.stderr)
         if last.returncode:  # only what no launch can mend may be left
             assert "No whole checkpoint is left" in last.stdout or "cannot be read" in last.stdout
-        else:
-            assert losses(run) == unbroken
+            for path, whole in BACKUP.items():  # as the error advises
+                if path.is_relative_to(disk.path) and path.exists():
+                    path.write_bytes(whole)
+            succeeded(trainyard(*words))
+        assert losses(run) == unbroken

@@ -5,7 +5,8 @@ import yaml
 
 from tests.support.commands import start, succeeded, trainyard
 from tests.support.plans import SMALL
-from trainyard.cli import COMMANDS, main
+from trainyard.cli import main
+from trainyard.cli.dispatch import COMMANDS
 
 
 @pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["check", "--help"]], ids=" ".join)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def with_example(tmp_path_factory):
         "[trainyard.optimizers]\nbroken = gone:Optimizer\n"
     )
     chosen = ["--config-dir", EXAMPLE / "conf", "experiment=digits", "cluster.device=cpu", "cluster.procs_per_node=2"]
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}
     return lambda command, *more: trainyard(command, *chosen * (command != "doctor"), *more, env=environment)
 
 
@@ -83,6 +84,17 @@ def test_the_example_classifies_digits_on_two_ranks(with_example, tmp_path):
 
 def test_the_example_verifies_as_a_pipeline(with_example):
     assert "Yes: this trains" in succeeded(with_example("verify", "parallel.pp=2")).stdout
+
+
+def test_the_examples_loss_on_pairs_learns_and_reports_its_own_metrics(with_example, tmp_path):
+    words = ["experiment=digit_pairs", f"data.path={EXAMPLE / 'pairs.jsonl'}"]
+
+    succeeded(with_example("train", *words, f"run.dir={tmp_path}"))
+
+    first, *_, last = metrics(tmp_path)
+    assert first["loss"] == pytest.approx(math.log(2), rel=1e-4)  # the model is still its reference
+    assert (last["eval_accuracy"], last["eval_chosen_fell"]) == (1, 0)
+    assert "Yes: this trains" in succeeded(with_example("verify", *words, "parallel.pp=2")).stdout
 
 
 def test_the_examples_rule_runs_in_the_check(with_example):

@@ -1,6 +1,8 @@
 """The manual's commands, run in a folder that holds the files they name."""
 
 import json
+import math
+import os
 import re
 import shlex
 import shutil
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import succeeded, trainyard
+from tests.support.commands import metrics, succeeded, trainyard
 from trainyard.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -83,12 +85,29 @@ def test_the_commands_of_a_page_work(page, folder, capsys):
 
 @pytest.mark.slow
 def test_the_python_example_works(tmp_path):
-    (program,) = blocks(ROOT / "docs/plugins.md", "python")
+    (program,) = (block for block in blocks(ROOT / "docs/plugins.md", "python") if block.startswith("import trainyard"))
 
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
 
     assert succeeded(result).stdout.startswith("False ['parallel.tp=2']")
     assert len(list(tmp_path.glob("runs/*/checkpoints/step-00000003"))) == 1
+
+
+@pytest.mark.slow
+def test_the_worked_examples_of_plugins_train_together_as_one_plain_process(tmp_path):
+    words = ["cluster.procs_per_node=2", "sharding.stage=3", "optimizer.lr=0.1", "batch.global_size=8"]
+    for block in blocks(ROOT / "docs/plugins.md", "python"):
+        if found := re.match(r"# (\w+\.py); (.*)", block):
+            (tmp_path / found[1]).write_text(block)
+            words += found[2].split()
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}}
+
+    succeeded(trainyard("train", *words, "train.steps=60", "run.dir=run", **options))
+
+    first, *_, last = metrics(tmp_path / "run")
+    assert first["loss"] == pytest.approx(256 / 257 * math.log(257))
+    assert first["sure"] == 0 < last["sure"]
+    assert "Yes: this trains" in succeeded(trainyard("verify", *words, **options)).stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,10 +14,9 @@ from tests.support.models import Mixer
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import RankFailed, on_ranks
 from trainyard import check
-from trainyard_plugins.base.blueprint import Blueprint, whole_placements
+from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder, whole_placements
 from trainyard_plugins.models.custom import TaskNetwork
 from trainyard_plugins.models.weights.seeded import SeededWeights
-from trainyard_plugins.objectives.tasks import load_objective
 from trainyard_plugins.optimizers.rules.rule import Coefficients, Rule
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import compare
@@ -64,10 +63,11 @@ def items(kind):
     }[kind]
 
 
-def own_part(plan, mesh):
+@ModelBuilder
+def own_part(plan, mesh, criterion):
     model = Mixer()
     source = SeededWeights(0, {name: tuple(parameter.shape) for name, parameter in model.named_parameters()})
-    network = TaskNetwork(model, load_objective(plan.config.task), torch.float32, is_last=True)
+    network = TaskNetwork(model, criterion, torch.float32, is_last=True)
     return Blueprint(network, whole_placements(model), source, [])
 
 

@@ -39,13 +39,8 @@ def test_it_passes_the_check(name, machine, tmp_path):
     assert {finding.rule for finding in report.warnings} <= {"enough-data"}  # a real run brings its own data
 
 
-# The others would take a quarter of an hour of CI.
-SHORT = {"quick", "v100_fp16"}
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow if name in SHORT else pytest.mark.matrix) for name in RECIPES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
 def test_it_trains_the_model_of_one_plain_process(name, tmp_path):
     one_sequence = ["batch.global_size=1", "data.seq_len=16"] * (name == "laptop_finetune")
     more = [*FEWER_RANKS.get(name, []), *SMALLER_MODEL.get(name, []), *own_data(name, tmp_path), *one_sequence]

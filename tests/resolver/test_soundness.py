@@ -10,27 +10,30 @@ from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.deepspeed.policy import TUNING, ZERO
+from trainyard_plugins.state.slices import WEIGHT
 from trainyard_plugins.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("fresh_ranks")
-CONFIGS, IN_CI = 200, 20
+CONFIGS = 200
 
 
 def two_steps(plan):
+    """Returns their records, and the parts that this rank owns and that stayed as they were."""
     trainer = Trainer(plan)
-    before = torch.cat([flat_buffer.master for flat_buffer in trainer.engine.state.flat_buffers])
+
+    def masters():
+        return [torch.cat([values.flatten() for _, values in owned.boxes(WEIGHT)]) for owned in trainer.slices]
+
+    before = masters()
     records = [trainer.step(), trainer.step()]
-    moved = not torch.equal(
-        before, torch.cat([flat_buffer.master for flat_buffer in trainer.engine.state.flat_buffers])
-    )
+    parts = zip(trainer.slices, before, masters(), strict=True)
+    unmoved = [owned.placement.name for owned, start, end in parts if torch.equal(start, end)]
     trainer.close()
-    return records, moved
+    return records, unmoved
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [pytest.param(seed, marks=pytest.mark.slow if seed < IN_CI else pytest.mark.matrix) for seed in range(CONFIGS)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(CONFIGS))
 def test_an_accepted_config_trains_two_steps(seed):
     overrides = accepted_config(seed, Checker(launching=True))
     print("trainyard train", *overrides)
@@ -38,8 +41,8 @@ def test_an_accepted_config_trains_two_steps(seed):
 
     ranks = on_ranks(plan.world_size, two_steps, plan)
 
-    assert any(moved for _, moved in ranks)
-    for records, _ in ranks:
+    for records, unmoved in ranks:
+        assert unmoved == []
         assert [record["loss"] for record in records] == [record["loss"] for record in ranks[0][0]]
         assert all(math.isfinite(record["loss"]) and not record["skipped"] for record in records)
 

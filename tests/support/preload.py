@@ -1,9 +1,10 @@
-"""Imported once by the fork server, so that a new set of ranks starts at once."""
+"""Imported once by each fork server, so that new ranks start at once."""
 
 import os
 
 from trainyard_plugins.process.start_up import import_ahead
 
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
-OURS = ("engines.deepspeed.engine", "models.hf.model", "verification.verdict")
+OURS = ("engines.deepspeed.engine", "models.hf.model", "models.hf.survey.answer", "models.converters.lora")
+OURS += ("training.job", "verification.verdict")
 import_ahead(["torch._dynamo", "pytest", "tests.support.plans", *(f"trainyard_plugins.{name}" for name in OURS)])

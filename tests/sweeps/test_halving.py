@@ -139,7 +139,7 @@ def test_a_search_learns_as_much_from_the_first_rung_as_from_whole_runs(tmp_path
         search.folder.write(search.record)
         Halving.begin(search.folder, settings)
         for name in search.record.names[:13]:  # the first ten are at random
-            rate = search.plan(name)[1].config.optimizer.lr
+            rate = search.choose(name)[1].config.optimizer.lr
             write_steps(search.folder.point(name), level((rate - 0.3) ** 2), "loss", until)
             search.tell(name)
             yield rate

@@ -26,8 +26,8 @@ def test_trials_that_share_only_the_journal_differ_are_valid_and_home_in(tmp_pat
     overrides, tried = ["cluster.device=cpu", "optimizer.lr=interval(0.01,1)", "sharding.stage=1,9"], []
     for number in range(30):
         search, name = search_in(tmp_path, overrides), f"trial-{number}"
-        point, plan = search.plan(name)
-        assert (plan.config.sharding.stage, search.plan(name)[0]) == (1, point)
+        point, plan = search.choose(name)
+        assert (plan.config.sharding.stage, search.chosen(name)) == (1, point)
         tried.append(plan.config.optimizer.lr)
         (run := search.folder.point(name)).metrics.write_text(
             json.dumps({"step": 1, "loss": (tried[-1] - 0.3) ** 2}) + "\n"

@@ -5,7 +5,7 @@ import pytest
 from tests.support.commands import metrics, succeeded, trainyard
 from tests.support.plans import SMALL
 from trainyard.errors import Refused
-from trainyard_plugins.training.callbacks.custom import load_callback
+from trainyard_plugins.training.callbacks import load_callback
 
 
 def test_a_users_callback_and_objective_add_to_the_metrics(tmp_path, importable_tests):

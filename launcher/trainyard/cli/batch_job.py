@@ -2,7 +2,7 @@
 
 import sys
 
-from trainyard.clusters.scheduler import load_scheduler
+from trainyard.clusters.scheduler import Scheduler, load_queue
 from trainyard.errors import TrainyardError
 from trainyard.launch.batch_job import run_in_job
 from trainyard.launch.output import best_effort_output
@@ -13,7 +13,7 @@ from trainyard.runs.signals import on_stop_signals
 def main(directory: str, kind: str) -> int:
     signals: list[int] = []
     with on_stop_signals(signals.append), best_effort_output():
-        scheduler = load_scheduler(kind)
+        scheduler = load_queue(kind, Scheduler)
         if point := scheduler.own_point():
             from trainyard.sweeps.array_task import run_array_task
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from trainyard.cli import COMMANDS
+from trainyard.cli.dispatch import COMMANDS
 from trainyard.config.schema import KEYS
 from trainyard.config.tree import ConfigTree
 from trainyard.errors import Refused

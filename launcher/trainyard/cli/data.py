@@ -3,7 +3,6 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import chdir
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -98,7 +97,7 @@ def _show_step(plan: Plan, arguments: Namespace) -> int:
     if not 1 <= arguments.step <= plan.steps:
         raise Refused(f"--step is from 1 to {plan.steps}, the run's last step.")
     skipped = read_skips(RunFolder(plan.config.run.dir), plan) if plan.config.run.dir else []
-    with chdir(plan.working_dir if Path(plan.working_dir).is_dir() else "."):
+    with plan.in_working_dir():
         shown = import_module(PREVIEW).preview_step(plan, arguments.step, skipped)
     shown |= {name: shown[name][: arguments.samples] for name in ("preview", "skipped")}
     if arguments.json:

@@ -9,9 +9,28 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 
-from trainyard.cli import COMMANDS
 from trainyard.errors import TrainyardError, did_you_mean
 from trainyard.versions import installed
+
+# Name -> (module, summary). Only the chosen one is imported.
+COMMANDS = {
+    "train": ("train", "check, launch and train; the same run.dir again resumes"),
+    "check": ("check", "the dry-run: findings and the plan; starts nothing"),
+    "plan": ("plan", "valid layouts for this model and cluster, ranked, each as overrides"),
+    "verify": ("verify", "a few steps of this config against one plain process"),
+    "sweep": ("sweep", "many runs, from Hydra's sweep grammar; --dry-run only checks them"),
+    "status": ("status", "how a run or a sweep stands"),
+    "logs": ("logs", "the logs of a run or a sweep"),
+    "cancel": ("cancel", "stops a run or a sweep, with a checkpoint"),
+    "data": ("data", "prepares the data and shows what the model will see"),
+    "eval": ("evaluate", "the held-out metrics of a run or a model, with no training"),
+    "export": ("export", "a run's weights as a Hugging Face folder"),
+    "import": ("import_json", "a DeepSpeed JSON as a config of ours"),
+    "explain": ("explain", "a rule or a key; with neither, the list of them"),
+    "doctor": ("doctor", "checks this machine: versions, compiler, kernels, devices, an all-reduce"),
+    "completion": ("completion", "a completion script for your shell"),
+    "schema": ("schema", "the JSON Schema of config files, for editors"),
+}
 
 
 def _overview() -> str:

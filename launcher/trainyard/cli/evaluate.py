@@ -1,7 +1,6 @@
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,7 +43,7 @@ def run(arguments: Namespace) -> int:
     folders = (checkpoint.parent.parent, *arguments.config_dir)
     arguments.config_dir = [str(Path(folder).absolute()) for folder in folders]
     arguments.overrides = list(map(from_here, arguments.overrides))
-    with chdir(plan.working_dir if Path(plan.working_dir).is_dir() else "."):  # where the run's own paths start
+    with plan.in_working_dir():
         return _evaluate(arguments, keys_of_run(plan, arguments.overrides), (plan, checkpoint))
 
 

@@ -33,12 +33,7 @@ def add_job_options(parser: ArgumentParser) -> None:
 def add_config_options(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, group=option, +key=value or ~key")
     parser.add_argument(
-        "--config-dir",
-        "-cd",
-        action="append",
-        default=[],
-        metavar="DIR",
-        help="your own conf folder, on top of ours",
+        "--config-dir", "-cd", action="append", default=[], metavar="DIR", help="your own conf folder, on top of ours"
     )
     parser.add_argument("--config-name", "-cn", default="config", metavar="NAME", help="the primary config")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config, and do nothing else")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from trainyard.clusters import Cluster, Job
 from trainyard.errors import Refused
@@ -98,22 +98,11 @@ class Scheduler(Queue):
         """Puts this job back in the queue under the same id, unless the user has cancelled it."""
 
 
-def load_queue(kind: str) -> Queue:
+def load_queue(kind: str, wanted: type = Queue) -> Any:
     queue = call_plugin("clusters", kind, None)
-    if not isinstance(queue, Queue):
-        raise _no_queue(kind)
+    if not isinstance(queue, wanted):
+        raise Refused(f"The cluster plugin {kind} has no queue. Derive its class from {__name__}.Scheduler.")
     return queue
-
-
-def load_scheduler(kind: str) -> Scheduler:
-    scheduler = load_queue(kind)
-    if not isinstance(scheduler, Scheduler):
-        raise _no_queue(kind)
-    return scheduler
-
-
-def _no_queue(kind: str) -> Refused:
-    return Refused(f"The cluster plugin {kind} has no queue. Derive its class from {__name__}.Scheduler.")
 
 
 def has_queue(plan: Plan) -> bool:

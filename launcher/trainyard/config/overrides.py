@@ -97,3 +97,8 @@ def merge_overrides(asked: Iterable[str], fix: Iterable[str]) -> list[str]:
     fix = list(fix)
     replaced = {override_name(text) for text in fix}
     return [text for text in asked if override_name(text) not in replaced] + fix
+
+
+def run_dir_override(directory: object) -> str:
+    """A path is text, even where it looks like an interpolation."""
+    return format_changes({"run.dir": str(directory).replace("${", "\\${")})[0]

@@ -19,6 +19,7 @@ SERVING_FILES = (
     "LICENSE.md",
     "NOTICE",
 )
+MODEL_FILES = ("config.json", "generation_config.json", *SERVING_FILES)
 # What an export needs comes along with the tokenizer.
 _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
@@ -37,8 +38,7 @@ _MORE_VOCABULARIES = ("*.model", "tokenizer.model.v*", "*.tiktoken", "tekken.jso
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
     """Returns those that transformers or a server may read the tokenizer from, by their names within the folder."""
-    others = ("generation_config.json", *SERVING_FILES)
-    patterns = [name for name in (*_TOKENIZER_SETTINGS, *VOCABULARIES, *_MORE_VOCABULARIES) if name not in others]
+    patterns = [name for name in (*_TOKENIZER_SETTINGS, *VOCABULARIES, *_MORE_VOCABULARIES) if name not in MODEL_FILES]
     files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
     return {str(file.relative_to(folder)): file for file in files}
 
@@ -52,7 +52,7 @@ def download_model(name: str, cache: Path, with_weights: bool = True) -> Path:
         leader = leading_file(published)
         if with_weights and leader is None:
             raise no_weights(name)
-        folder = _fetch(name, cache, ["config.json", leader] if leader and with_weights else ["config.json"])
+        folder = _fetch(name, cache, [*MODEL_FILES, leader] if leader and with_weights else MODEL_FILES)
         if with_weights:
             _fetch(name, cache, [str(file.relative_to(folder)) for file in weights_in(folder)])
     if not holds_model(folder, with_weights):

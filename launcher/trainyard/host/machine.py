@@ -95,11 +95,7 @@ def host_memory_bytes(limits: Iterable[Path] = CONTAINER_LIMITS) -> int:
 def visible_gpus() -> tuple[Device, ...]:
     if not shutil.which("nvidia-smi"):
         return ()
-    query = [
-        "nvidia-smi",
-        "--query-gpu=index,uuid,name,memory.total,compute_cap",
-        "--format=csv,noheader,nounits",
-    ]
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from trainyard.clusters.scheduler import scheduler_for
-from trainyard.config.overrides import format_changes
+from trainyard.config.overrides import run_dir_override
 from trainyard.jobs.following import follow, print_how_to_follow
 from trainyard.jobs.handle import remote_scheduler
 from trainyard.jobs.in_folder import FolderJob
@@ -83,5 +83,5 @@ def _print_ending(result: SweepResult, check: SweepCheck, directory: str, stream
     print(file=stream)
     print_results(result, stream)
     if result.state != "finished":
-        named = "" if check.directory else f" with {shlex.join(format_changes({'run.dir': directory}))}"
+        named = "" if check.directory else f" with {shlex.quote(run_dir_override(directory))}"
         print(f"\nThe same command again{named} runs what is unfinished.", file=stream, flush=True)

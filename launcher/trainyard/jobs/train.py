@@ -11,7 +11,7 @@ from typing import TextIO
 from trainyard.clusters import load_cluster
 from trainyard.clusters.scheduler import Scheduler, scheduler_for
 from trainyard.clusters.torchrun import torchrun_command
-from trainyard.config.overrides import format_changes, merge_overrides
+from trainyard.config.overrides import merge_overrides, run_dir_override
 from trainyard.config.schema import changed_config
 from trainyard.errors import Refused
 from trainyard.jobs.following import follow, print_how_to_follow
@@ -120,7 +120,7 @@ def _followed(job: JobHandle, signals: list[int], stream: TextIO) -> RunResult:
 def _print_ending(result: RunResult, report: Report, directory: str, command: Sequence[str], stream: TextIO) -> None:
     assert report.plan
     if result.state == "stopped":
-        named = [] if report.plan.config.run.dir else format_changes({"run.dir": directory})
+        named = [] if report.plan.config.run.dir else [run_dir_override(directory)]
         again = shlex.join([*command, *merge_overrides(report.overrides, named)])
         print(f"Stopped at step {result.step}. To go on:\n\n  {again}", file=stream, flush=True)
     elif result.state == "finished":

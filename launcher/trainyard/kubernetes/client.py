@@ -10,13 +10,7 @@ from dataclasses import replace
 from trainyard.errors import Refused
 from trainyard.kubernetes.job_status import JobStatus, job_status
 from trainyard.kubernetes.kubectl import Kubectl
-from trainyard.kubernetes.manifest import (
-    CONTAINER,
-    JOB_LABEL,
-    companions,
-    job_name,
-    job_object,
-)
+from trainyard.kubernetes.manifest import CONTAINER, JOB_LABEL, companions, job_name, job_object
 from trainyard.kubernetes.request import NAME, Request
 from trainyard.kubernetes.submission import Submission
 

@@ -161,10 +161,7 @@ def _container(request: Request, name: str, submission: Submission | None) -> Ob
         "env": list({variable["name"]: variable for variable in variables}.values()),
         "envFrom": [secret for secret in secrets if "name" not in secret],
         "resources": _without_empty({"requests": {"cpu": str(cpus * request.ranks), **limits}, "limits": limits}),
-        "volumeMounts": [
-            {"name": "shared", "mountPath": cluster.mount_path},
-            {"name": "shm", "mountPath": "/dev/shm"},
-        ],
+        "volumeMounts": [{"name": "shared", "mountPath": cluster.mount_path}, {"name": "shm", "mountPath": "/dev/shm"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     return _without_empty(container)

@@ -15,7 +15,7 @@ from trainyard.errors import TrainyardError
 from trainyard.plan import Plan
 from trainyard.redaction import redact
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.journal import size_of
+from trainyard.runs.journal import Tail, size_of
 from trainyard.storage import write_json
 
 REPORT_MARK = "[report] "
@@ -43,7 +43,7 @@ class Relay:
     def __init__(self, report_file: Path) -> None:
         self.report_file = report_file  # serves a machine that does see the volume
         self.reporter: Callable[[], Report] | None = None
-        self._logs: dict[Path, tuple[str, int]] = {}  # each one's mark, and how much of it has been passed on
+        self._logs: dict[str, Tail] = {}  # by the mark that their lines get
         self._reported: Report = {}
         self._turn, self._ended = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -64,7 +64,7 @@ class Relay:
             marks[run.launcher_log] = ""
         with self._turn:
             self._pass_on()
-            self._logs = {path: (mark, size_of(path)) for path, mark in marks.items()}
+            self._logs = {mark: Tail(path, size_of(path)) for path, mark in marks.items()}
 
     def say(self, text: str) -> None:
         with self._turn:
@@ -85,13 +85,10 @@ class Relay:
 
     def _pass_on(self) -> None:
         with self._turn:
-            for path, (mark, offset) in self._logs.items():
-                with suppress(OSError), path.open("rb") as file:
-                    file.seek(offset)
-                    whole, newline, _ = file.read().rpartition(b"\n")
-                    self._logs[path] = mark, offset + len(whole) + len(newline)
-                    for line in whole.decode(errors="replace").splitlines():
-                        print(mark + redact(line), flush=True)
+            for mark, tail in self._logs.items():
+                with suppress(OSError):
+                    for line in tail.lines():
+                        print(mark + redact(line.decode(errors="replace")), flush=True)
                         self._reported = {}  # a reader looks for the report among the last lines
 
     def _report(self) -> None:

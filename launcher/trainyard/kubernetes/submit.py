@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TextIO
 
-from trainyard.config.overrides import format_changes
+from trainyard.config.overrides import run_dir_override
 from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
 from trainyard.kubernetes.client import Client
@@ -101,15 +101,15 @@ def _submit(
 ) -> KubernetesJob:
     print(f"{'sweep' if is_sweep else 'run':10} {request.directory}\n", file=out, flush=True)
     config, tree = drafts[0].config, checker.composer.tree
-    settled = {} if config.run.dir else {"run.dir": request.directory.replace("${", "\\${")}
+    settled = [] if config.run.dir else [run_dir_override(request.directory)]
     if {(draft.config.cluster.device, draft.device) for draft in drafts} == {("auto", drafts[0].device)}:
-        settled["cluster.device"] = drafts[0].device  # the pod must not decide otherwise than its request
+        settled.append(f"cluster.device={drafts[0].device}")  # the pod must not decide otherwise than its request
     submission = Submission(
         launch=secrets.token_hex(6),
         directory=request.directory,
         is_sweep=is_sweep,
         nodes=request.cluster.nodes,
-        overrides=[*overrides, *format_changes(settled)],
+        overrides=[*overrides, *settled],
         config_dirs=[plain_path(folder) for folder in tree.folders[:-1]],
         config_name=tree.primary,
         files={plain_path(file): read_text(file) for file in tree.users_files()},

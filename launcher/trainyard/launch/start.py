@@ -1,15 +1,19 @@
 """What comes before a run starts: the check, the data's preparation, and the files of its folder."""
 
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import yaml
 
+from trainyard.config.overrides import format_value
 from trainyard.config.schema import CHOSEN_LAYOUT_KEYS
 from trainyard.config.settings import nest
 from trainyard.errors import Refused
-from trainyard.launch.fetching import fetch_model, fetch_tokenizer
+from trainyard.host.downloads import download_model, download_tokenizer
+from trainyard.host.hub import hub_cache
+from trainyard.migrations import REFUSED_SINCE
 from trainyard.plan import Plan
 from trainyard.registry import load_plugin
 from trainyard.resolver.checker import Checker
@@ -51,15 +55,32 @@ def _prepare(report: Report, checker: Checker, overrides: Sequence[str]) -> Repo
     return report
 
 
+def fetch_model(draft: Draft) -> None:
+    """Fills the cache that the ranks will read, which cluster.env may name."""
+    model, found = draft.config.model, draft.facts.model
+    if model.repository and found and not found.folder:
+        download_model(model.repository, hub_cache({**os.environ, **draft.config.cluster.env}), model.pretrained)
+
+
+def fetch_tokenizer(draft: Draft) -> None:
+    """Leaves a failure for whatever loads the tokenizer to report, as prepared data trains without it."""
+    if draft.facts.tokenizer and not draft.facts.tokenizer.folder:
+        with suppress(Refused):
+            download_tokenizer(draft.tokenizer, hub_cache(os.environ))
+
+
 @contextmanager
 def _naming_changes(draft: Draft) -> Iterator[None]:
     """What a run has read before fails now because of what has changed since."""
     try:
         yield
     except Refused as error:
-        if not (draft.facts.run.saved_step and draft.facts.changes.of):
-            raise
-        raise Refused(f"{error}\nSince the run began: {'; '.join(draft.facts.changes.of.values())}.") from error
+        remarks, run = [], draft.facts.run
+        if run.earlier_cache_name and draft.config.data.kind == "chat":
+            remarks.append(REFUSED_SINCE.format(run=format_value(draft.config.run.dir)))
+        if run.saved_step and draft.facts.changes.of:
+            remarks.append(f"Since the run began: {'; '.join(draft.facts.changes.of.values())}.")
+        raise Refused("\n".join([str(error), *remarks])) from error
 
 
 def _lacks_tokens(report: Report) -> bool:
@@ -104,6 +125,12 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
         folder.submitted.unlink(missing_ok=True)
     else:
         write_json(folder.submitted, software(plan))
+
+
+def queue_in_folder(plan: Plan, folder: RunFolder) -> None:
+    forget_earlier_launch(folder)
+    write_plan(plan, folder)
+    folder.write_status("queued")
 
 
 def forget_earlier_launch(folder: RunFolder) -> None:

@@ -1,6 +1,7 @@
 """The Plan: everything that was decided. No later stage derives a degree, a batch size or a dtype."""
 
 import json
+from contextlib import chdir
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,10 @@ class Plan:
     @property
     def least_vocab(self) -> int:
         return least_vocab(self.config, self.data)
+
+    def in_working_dir(self) -> chdir:
+        """Enters the folder where the run's own paths start, if it is here."""
+        return chdir(self.working_dir if Path(self.working_dir).is_dir() else ".")
 
     def in_next_layout(self) -> "Plan":
         """Returns this Plan in the first of its fallbacks, which changes only keys that were chosen."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from trainyard.clusters.torchrun import torchrun_command
-from trainyard.config.overrides import format_changes
+from trainyard.config.overrides import run_dir_override
 from trainyard.config.sections.tracking import TrackerConfig
 from trainyard.jobs.train import launch
 from trainyard.launch.start import check_and_prepare
@@ -40,12 +40,9 @@ def trial_folder(draft: Draft, overrides: Sequence[str], steps: int) -> RunFolde
 def measure(checker: Checker, overrides: Sequence[str], folder: RunFolder, steps: int, stream: TextIO) -> Measurement:
     """A trial that has finished in this folder is not run again."""
     if folder.read_status().get("state") != "finished":
-        placed = format_changes({"run.dir": str(folder.path).replace("${", "\\${")})
-        report = check_and_prepare(checker, [*overrides, *placed])
+        report = check_and_prepare(checker, [*overrides, run_dir_override(folder.path)])
         if report.plan is None:
-            return Measurement(
-                error=" ".join(f"{error.message} ({error.rule})" for error in report.errors), state="failed"
-            )
+            return Measurement(error=report.causes, state="failed")
         result = launch(replace(report, plan=_trial(report.plan, steps)), ["trainyard", "train"], io.StringIO())
         if result.state == "prepared":
             print(f"Start this on each node:\n\n  {torchrun_command(report.plan, folder)}\n", file=stream)

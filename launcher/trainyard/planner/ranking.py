@@ -112,7 +112,7 @@ def _has_read_data(checker: Checker, overrides: list[str], draft: Draft, to_meas
     else:
         report = dry_run(checker, overrides)
     if report.plan is None:
-        raise Refused(" ".join(f"{error.message} ({error.rule})" for error in report.errors))
+        raise Refused(report.causes)
     return report.plan.data is not None
 
 

@@ -77,10 +77,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
             f"dp {degrees.dp}{context}, tp {degrees.tp}{stream}, pp {degrees.pp}, ep {degrees.ep}{stages}",
         ),
         ("sharding", ", ".join([f"ZeRO stage {sharding.stage}{groups}", *zero])),
-        (
-            "precision",
-            ", ".join([level, *formats]),
-        ),
+        ("precision", ", ".join([level, *formats])),
         (
             "batch",
             f"{batch.global_size} = micro {batch.micro_size} x accumulation {batch.accumulation} x dp {degrees.dp}, "

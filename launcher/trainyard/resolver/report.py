@@ -41,6 +41,10 @@ class Report:
         return [finding for finding in self.findings if finding.severity is ERROR]
 
     @property
+    def causes(self) -> str:
+        return " ".join(f"{error.message} ({error.rule})" for error in self.errors)
+
+    @property
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity is WARNING]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from trainyard.config.schema import Config
 from trainyard.errors import Refused
 from trainyard.host.digests import digests
-from trainyard.host.downloads import SERVING_FILES, VOCABULARIES, tokenizer_files
+from trainyard.host.downloads import MODEL_FILES, VOCABULARIES, tokenizer_files
 from trainyard.host.hub import cached_snapshot, hub_cache, tokenizer_name
 from trainyard.host.weight_files import weights_in
 from trainyard.plan import Plan, adapter
@@ -64,7 +64,7 @@ class Named(NamedTuple):
         else:
             snapshots = (cached_snapshot(name, cache) for cache in self.caches)
             folder = named if named.is_dir() else next(filter(None, snapshots), named)
-            beside = (CONFIG, "generation_config.json", *SERVING_FILES) if part == "model" else (CONFIG,)
+            beside = MODEL_FILES if part == "model" else (CONFIG,)
             files = {file: folder / file for file in beside} | ({} if part == "model" else tokenizer_files(folder))
         return {name: file for name, file in files.items() if file.is_file()}
 

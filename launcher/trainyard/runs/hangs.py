@@ -7,6 +7,7 @@ from pathlib import Path
 from trainyard.runs.arrivals import arrival_of, current_start
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import read_json_if_intact, write_json
+from trainyard.units import format_some
 
 MOST_NAMED = 4
 
@@ -49,7 +50,7 @@ def describe_hang(folder: RunFolder) -> str | None:
     if not stuck:
         verdict, stuck = "Every rank waits for another, so they have taken different paths", sorted(notes)
     elif len(stuck) < any_note.ranks:
-        verdict = f"The others wait for {'rank' if len(stuck) == 1 else 'ranks'} {_listed(stuck)}"
+        verdict = f"The others wait for {'rank' if len(stuck) == 1 else 'ranks'} {format_some(stuck)}"
     else:
         verdict = "No rank waits for another"
     lines = [f"The run made no progress within cluster.hang_timeout_seconds. {verdict}."]
@@ -64,11 +65,6 @@ def _waits(note: HangNote, notes: dict[int, HangNote]) -> bool:
         for group, count in note.collectives.items()
         for other in notes.values()
     )
-
-
-def _listed(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - MOST_NAMED} more" if len(ranks) > MOST_NAMED else ""
-    return ", ".join(map(str, ranks[:MOST_NAMED])) + more
 
 
 def _state_of(rank: int, notes: dict[int, HangNote], folder: RunFolder) -> str:

@@ -43,15 +43,16 @@ class Tail:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self.offset = path, offset
 
+    def lines(self) -> list[bytes]:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self.offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+            self.offset += len(whole) + len(newline)
+            return whole.splitlines()
+        return []
+
     def read(self) -> list[Record]:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                whole, newline, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return []
-        self.offset += len(whole) + len(newline)
-        return [record for record in map(_parse, whole.splitlines()) if record is not None]
+        return [record for record in map(_parse, self.lines()) if record is not None]
 
 
 def size_of(path: Path) -> int:

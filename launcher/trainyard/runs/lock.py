@@ -82,12 +82,7 @@ class FolderLock:
 
     def __enter__(self) -> Self:
         self.directory.mkdir(parents=True, exist_ok=True)
-        me = {
-            "host": socket.gethostname(),
-            "machine": _machine(),
-            "pid": os.getpid(),
-            "started": _started(os.getpid()),
-        }
+        me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "started": _started(os.getpid())}
         draft = self.directory / f"draft-{uuid.uuid4().hex}"
         deadline = time.monotonic() + self.patience_seconds
         try:

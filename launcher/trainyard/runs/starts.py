@@ -6,13 +6,7 @@ from pathlib import Path
 
 from trainyard.errors import Refused
 from trainyard.plan.trainable import had_frozen_weights
-from trainyard.runs.checkpoints import (
-    OPTIMIZER_PREFIX,
-    Damaged,
-    find_checkpoint,
-    read_manifest,
-    without_output_layer,
-)
+from trainyard.runs.checkpoints import OPTIMIZER_PREFIX, Damaged, find_checkpoint, read_manifest, without_output_layer
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import read_json_if_intact
 

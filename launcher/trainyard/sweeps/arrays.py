@@ -7,9 +7,9 @@ from dataclasses import replace
 from trainyard.clusters.scheduler import Scheduler
 from trainyard.config.sections.cluster import LEAST_SAVE_AHEAD_SECONDS
 from trainyard.errors import Refused
-from trainyard.launch.start import forget_earlier_launch, write_plan
+from trainyard.launch.start import queue_in_folder
 from trainyard.plan import Plan
-from trainyard.runs.folder import QueuedJob, RunFolder
+from trainyard.runs.folder import QueuedJob
 from trainyard.runs.lock import FolderLock
 from trainyard.storage import write_atomically
 from trainyard.sweeps.folder import SweepFolder
@@ -35,7 +35,7 @@ def with_room_for(plan: Plan, others: Sequence[Plan]) -> Plan:
 def submit_points(
     scheduler: Scheduler, folder: SweepFolder, plans: Mapping[str, Plan], concurrency: int | None
 ) -> list[str]:
-    """Returns the arrays' ids.
+    """Returns the arrays' ids. A trial that has no values yet brings a stand-in Plan, which its job replaces.
 
     Points that ask for the same share an array. Each array waits for the one before, so that the limit holds.
     """
@@ -47,7 +47,10 @@ def submit_points(
         largest = with_room_for(plans[names[0]], [plans[name] for name in names])
         for name in names:
             plans[name] = with_room_for(plans[name], [largest])
-            _fill_folder(scheduler, folder.point(name), plans[name])
+            run = folder.point(name)
+            with FolderLock(run.lock):
+                queue_in_folder(plans[name], run)
+                write_atomically(run.batch_script, scheduler.describe(plans[name], shown=True))
     batches = [names[at : at + longest] for names in by_script.values() for at in range(0, len(names), longest)]
     arrays: list[str] = []
     try:
@@ -66,12 +69,3 @@ def submit_points(
             folder.point(name).write_status("prepared")
         raise
     return arrays
-
-
-def _fill_folder(scheduler: Scheduler, run: RunFolder, plan: Plan) -> None:
-    """Marks a point as queued. A trial that has no values yet gets a stand-in Plan, which its job replaces."""
-    with FolderLock(run.lock):
-        forget_earlier_launch(run)
-        write_plan(plan, run)
-        write_atomically(run.batch_script, scheduler.describe(plan, shown=True))
-        run.write_status("queued")

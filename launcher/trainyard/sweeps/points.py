@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.keys import LAYOUT
-from trainyard.config.overrides import format_changes
+from trainyard.config.overrides import run_dir_override
 from trainyard.config.schema import KEYS, Config
 from trainyard.config.sections.sweep import Sweep
 from trainyard.config.validate import validate
@@ -183,16 +183,14 @@ def _meaning(draft: Draft) -> Hashable:
 
 
 def _placed(point: Point, folder: SweepFolder) -> list[str]:
-    # A path is text, even where it looks like an interpolation.
-    return [*point.overrides, *format_changes({"run.dir": str(folder.point(point.name).path).replace("${", "\\${")})]
+    return [*point.overrides, run_dir_override(folder.point(point.name).path)]
 
 
 def plan_point(checker: Checker, point: Point, folder: SweepFolder) -> Plan:
     """Returns the point's Plan, with its data prepared and its folder fixed, or raises Refused."""
     report = check_and_prepare(checker, _placed(point, folder))
     if report.plan is None:
-        causes = " ".join(f"{finding.message} ({finding.rule})" for finding in report.errors)
-        raise Refused(f"{' '.join(point.changes)}: {causes}")
+        raise Refused(f"{' '.join(point.changes)}: {report.causes}")
     if written := checker.resolve(point.overrides).draft.validated.references.get("run.dir"):
         references = report.plan.references | {"run.dir": str(Path(written, POINTS, point.name))}
         return replace(report.plan, references=references)

@@ -55,7 +55,7 @@ class Search:
             return None
         return make_point(self.space, [trial[1][axis.name] for axis in self.space.axes], name)
 
-    def choose(self, name: str, on_chosen: Callable[[Plan], None]) -> tuple[Point, Plan]:
+    def choose(self, name: str, on_chosen: Callable[[Plan], None] = lambda plan: None) -> tuple[Point, Plan]:
         """Gives a trial the first suggestion that passes the check."""
         # A seed for each trial: jobs that shared one would all begin with the same values.
         study = self._study(zlib.crc32(f"{self.record.seed} {name}".encode()))

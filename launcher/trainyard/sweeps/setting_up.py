@@ -5,7 +5,7 @@ import shlex
 from trainyard.clusters.scheduler import scheduler_for
 from trainyard.config.overrides import override_name
 from trainyard.errors import Refused
-from trainyard.launch.fetching import fetch_model, fetch_tokenizer
+from trainyard.launch.start import fetch_model, fetch_tokenizer
 from trainyard.launch.status import in_use, observe
 from trainyard.migrations import axis_read_as_numbers
 from trainyard.plan import Plan

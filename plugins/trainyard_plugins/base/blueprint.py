@@ -55,7 +55,7 @@ class ModelBuilder:
 
     build: Callable[..., Blueprint]
 
-    def __call__(self, plan: Plan, mesh: Mesh, criterion: object) -> Blueprint:
+    def __call__(self, plan: Plan, mesh: Mesh, criterion: object = None) -> Blueprint:
         if "criterion" in inspect.signature(self.build).parameters:
             return self.build(plan, mesh, criterion=criterion)
         return self.build(plan, mesh)

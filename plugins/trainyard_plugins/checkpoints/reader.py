@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainyard.errors import Refused
-from trainyard.runs.checkpoints import Damaged, read_manifest, verify_files
+from trainyard.runs.checkpoints import read_manifest, verify_files
 from trainyard_plugins.base.boxes import Box
 
 BUFFER = "buffer"
@@ -58,15 +58,6 @@ class Checkpoint:
 
     def read_whole(self, kind: str, name: str) -> Tensor:
         return self.read(kind, name, Box.whole(self.shapes[name]))
-
-
-def open_intact(path: Path) -> Checkpoint:
-    try:
-        checkpoint = Checkpoint(path)
-        checkpoint.verify()
-    except Damaged as error:
-        raise Refused(f"{path} is damaged: {error}. Name another checkpoint.") from error
-    return checkpoint
 
 
 @dataclass(frozen=True)

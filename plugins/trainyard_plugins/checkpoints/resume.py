@@ -6,7 +6,7 @@ from pathlib import Path
 from trainyard.errors import Refused
 from trainyard.runs.checkpoints import Damaged, list_checkpoints, remove_leftovers
 from trainyard.runs.folder import unique_name
-from trainyard_plugins.base.mesh import Axis
+from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.checkpoints.reader import Checkpoint
 
 
@@ -21,6 +21,13 @@ def open_verified(path: Path, host: Axis) -> Checkpoint:
     if damage := next(filter(None, host.gather(damage)), None):
         raise Damaged(damage)
     return checkpoint
+
+
+def open_named(path: Path, host: Axis = ALONE, fix: str = "Name another checkpoint.") -> Checkpoint:
+    try:
+        return open_verified(path, host)
+    except Damaged as error:
+        raise Refused(f"{path} is damaged: {error}. {fix}") from error
 
 
 def newest_intact(root: Path, host: Axis, notify: Callable[[str], None]) -> Checkpoint | None:

@@ -1,15 +1,17 @@
 """The checkpoints that a run's weights start from, and whether they are of this model."""
 
+from collections.abc import Mapping, Sequence
+
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.shape import SCORE
 from trainyard.plan.trainable import has_frozen_weights
-from trainyard.runs.checkpoints import Damaged, first_mismatch, without_output_layer
+from trainyard.runs.checkpoints import first_mismatch, without_output_layer
 from trainyard.runs.starts import starting_layers
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.mesh import Axis
 from trainyard_plugins.checkpoints.reader import Checkpoint
-from trainyard_plugins.checkpoints.resume import open_verified
+from trainyard_plugins.checkpoints.resume import open_named
 
 
 def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | None, host: Axis) -> list[Checkpoint]:
@@ -23,22 +25,23 @@ def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | 
         has_frozen = has_frozen_weights(plan.config)
     if has_frozen or not resume:
         for path in host.gather(starting_layers(plan.config.train.init_from, plan.config.run.dir))[0]:
-            try:
-                checkpoints.append(open_verified(path, host))
-            except Damaged as error:
-                raise Refused(f"{path} is damaged: {error}. Name an earlier checkpoint in train.init_from.") from error
+            checkpoints.append(open_named(path, host, "Name an earlier checkpoint in train.init_from."))
     shapes = {part.name: part.full_shape for part in blueprint.placements.values()}
     shapes |= {name: tuple(buffer.shape) for name, buffer in blueprint.buffers.items()}
     known = {name: shape for of_rank in host.gather(shapes) for name, shape in of_rank.items()}
     trained = [part.name for parameter, part in blueprint.placements.items() if parameter.requires_grad]
-    start = {name: shape for one in checkpoints[::-1] if one is not resume for name, shape in one.shapes.items()}
-    for checkpoint in checkpoints:
-        may_add_adapters = has_frozen and checkpoint is not resume
-        saved, needed = checkpoint.shapes if checkpoint is resume else start, [] if may_add_adapters else trained
-        if plan.config.task.has_score_head and checkpoint is not resume:
-            cause = first_mismatch(without_output_layer(saved), [name for name in needed if name != SCORE], known)
-        else:
-            cause = first_mismatch(saved, needed, known)
-        if cause:
-            raise Refused(f"{checkpoint.path} is of another model: {cause}. Use that run's model and lora keys.")
+    starts = [one for one in checkpoints if one is not resume]
+    saved: Mapping[str, Sequence[int]] = {name: shape for one in starts[::-1] for name, shape in one.shapes.items()}
+    needed = [] if has_frozen else trained  # this run may add adapters
+    if plan.config.task.has_score_head:
+        saved, needed = without_output_layer(saved), [name for name in needed if name != SCORE]
+    if resume:
+        _require_match(resume, first_mismatch(resume.shapes, trained, known))
+    if starts:
+        _require_match(starts[0], first_mismatch(saved, needed, known))
     return checkpoints
+
+
+def _require_match(checkpoint: Checkpoint, mismatch: str | None) -> None:
+    if mismatch:
+        raise Refused(f"{checkpoint.path} is of another model: {mismatch}. Use that run's model and lora keys.")

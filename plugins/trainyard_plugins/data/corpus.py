@@ -7,13 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
-from trainyard.config.overrides import format_value
 from trainyard.config.schema import Config
 from trainyard.errors import Refused
 from trainyard.plan import Plan
-from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, DataFacts, earlier_format_name, read_prepared
-from trainyard.runs.folder import RunFolder
-from trainyard.storage import content_checksum, read_json, read_json_if_intact, write_json
+from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, DataFacts, read_prepared
+from trainyard.storage import content_checksum, read_json, write_json
 from trainyard_plugins.data.rows import Rows
 
 if TYPE_CHECKING:
@@ -54,22 +52,4 @@ class Corpus(Rows):
         from trainyard_plugins.data.prepare.reading import Reading
 
         assert facts.cache_folder is not None
-
-        def fill(draft: Path) -> None:
-            try:
-                write_rows(config.data, reading or Reading(config, facts), draft)
-            except Refused as error:
-                if config.data.kind != "chat" or not _holds_an_earlier_run(config.run.dir):
-                    raise
-                raise Refused(
-                    f"{error}\nAn earlier version of Trainyard started the run in run.dir. If it took what is refused "
-                    "now, it prepared the data wrongly, and the run cannot be resumed. To go on from its weights once "
-                    f"this is mended, set run.dir=NEW_FOLDER train.init_from={format_value(config.run.dir)}"
-                ) from error
-
-        fill_once(facts.cache_folder, fill)
-
-
-def _holds_an_earlier_run(directory: str | None) -> bool:
-    stored_plan = read_json_if_intact(RunFolder(directory).plan) if directory else None
-    return bool(stored_plan and earlier_format_name(stored_plan))
+        fill_once(facts.cache_folder, lambda draft: write_rows(config.data, reading or Reading(config, facts), draft))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -17,23 +18,21 @@ from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.state.rank_state import RankState
 
 
+@dataclass
 class Engine(ABC):
     """Its constructor and its methods are collectives. The optimizer step is not its job: that works on `state`."""
 
-    state: RankState
+    plan: Plan
+    mesh: Mesh
+    blueprint: Blueprint
     criterion: Criterion
+    autocast: Autocast
+    frozen: InitVar[TensorSource]  # has the values of the parameters that are not trained
+    state: RankState = field(init=False)
 
     @abstractmethod
-    def __init__(
-        self,
-        plan: Plan,
-        mesh: Mesh,
-        blueprint: Blueprint,
-        criterion: Criterion,
-        frozen: TensorSource,
-        autocast: Autocast,
-    ) -> None:
-        """Calls `allocate` and `wrap_blocks`. The parameters that are trained get their values through `state`."""
+    def __post_init__(self, frozen: TensorSource) -> None:
+        """Calls `allocate` and `wrap_blocks`, and sets `state`, through which trained parameters get their values."""
 
     @abstractmethod
     def backward(self, batches: Sequence[Batch], loss_weight: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trainyard.errors import Refused, RunFailed
 from trainyard.plan import Plan
-from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, open_intact
+from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
+from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.export.loading import load_line, server_remarks
 from trainyard_plugins.export.shards import Converter, write_shards
 from trainyard_plugins.export.sources import with_sources
@@ -31,9 +32,9 @@ def export(plan: Plan, source: Path, out: Path, dtype: str | None, adapter: bool
     """`source` and `out` are absolute: the Plan's own paths start where the run was started."""
     load_with = load_line(plan, out, adapter)
     try:
-        with chdir(plan.working_dir if Path(plan.working_dir).is_dir() else "."), _filling(out) as draft:
+        with plan.in_working_dir(), _filling(out) as draft:
             plan, sources = with_sources(plan)
-            checkpoint = open_intact(source)
+            checkpoint = open_named(source)
             converted = Converter(dtype) if dtype else _as_in_source(plan, adapter)
             if plan.config.model.is_custom:
                 write_shards(draft, converted(_own_tensors(plan, checkpoint)), shard_bytes)

@@ -22,7 +22,6 @@ from trainyard_plugins.models.hf.anatomy import names_within, tied_names
 from trainyard_plugins.models.hf.architecture import decoder_config, load_config, published_model, skeleton, untie
 from trainyard_plugins.models.hf.classifier import classifier_skeleton
 from trainyard_plugins.models.hf.starting_weights import starting_config
-from trainyard_plugins.models.weights.pretrained import locate
 
 
 def write_model(
@@ -115,8 +114,8 @@ def _write_adapter(plan: Plan, weights: RunWeights, published: Any, folder: Path
     write_file(folder / WEIGHTS, dict(converted(chain(tensors, whole))))
     config = peft_config(published, layers, lora)
     config.modules_to_save = list(map(renamed, modules)) or None
-    base = locate(plan.config.model.path or "")
-    config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).is_dir() else base
+    base = Path(plan.config.model.path or "").expanduser()
+    config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else plan.config.model.path or ""
     config.revision = plan.config.model.revision
     config.inference_mode = True
     config.save_pretrained(folder)

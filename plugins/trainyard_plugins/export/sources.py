@@ -8,7 +8,7 @@ from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.runs.basis import Basis, Named, other_model
-from trainyard_plugins.models.weights.pretrained import fetch
+from trainyard_plugins.models.weights.pretrained import model_file
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Sources:
     template: str | None  # as in data.chat_template
 
     def model_file(self, name: str) -> Path | None:
-        return fetch(self.model, name) if self.model else None
+        return model_file(self.model, name) if self.model else None
 
 
 def with_sources(plan: Plan) -> tuple[Plan, Sources]:

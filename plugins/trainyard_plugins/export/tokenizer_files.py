@@ -4,7 +4,6 @@ What transformers saves today, its earlier versions and llama.cpp misread or ref
 """
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.schema import Config
-from trainyard.host.downloads import tokenizer_files
-from trainyard.host.hub import cached_snapshot, hub_cache
+from trainyard.runs.basis import CONFIG, Named
 from trainyard_plugins.export.sources import Sources
 
 SETTINGS, BACKEND, TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
@@ -27,9 +25,9 @@ def write_tokenizer(config: Config, sources: Sources, tokenizer: Any, folder: Pa
         with _edited(folder / SETTINGS) as settings:
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         return
-    source = Path(sources.tokenizer).expanduser()
-    source = source if source.is_dir() else cached_snapshot(sources.tokenizer, hub_cache(os.environ)) or source
-    for name, file in tokenizer_files(source).items():
+    files = Named.of(config)._replace(tokenizer=sources.tokenizer).files("tokenizer")
+    files.pop(CONFIG, None)
+    for name, file in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / name)
     with _edited(folder / SETTINGS) as settings:

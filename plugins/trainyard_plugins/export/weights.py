@@ -19,7 +19,8 @@ from trainyard.runs.starts import starting_layers
 from trainyard_plugins.base.blueprint import persistent_buffers
 from trainyard_plugins.base.boxes import Box, TensorSource
 from trainyard_plugins.base.mesh import Mesh
-from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint, open_intact
+from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
+from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.models.build import build_blueprint
 from trainyard_plugins.models.converters.lora import adapted_layers, alpha, expert_adapters, layer_widths, trained_whole
@@ -44,7 +45,7 @@ class RunWeights:
         self.stacks = expert_adapters(model, self.lora) if self.lora.rank else {}
         self.quantized = _quantized_layers(model, self.whole) if plan.config.model.quantize != "none" else {}
         if has_frozen_weights(plan.config):  # which these may hold
-            self.checkpoints += map(open_intact, starting_layers(plan.config.train.init_from, plan.config.run.dir))
+            self.checkpoints += map(open_named, starting_layers(plan.config.train.init_from, plan.config.run.dir))
         self.stored = LayeredWeights(self.checkpoints, self)
         self._match(checkpoint)
 

@@ -63,11 +63,7 @@ def make_updaters(
 
 
 def _element_wise(
-    plan: Plan,
-    rule: Rule,
-    slices: Sequence[OwnedSlice],
-    treatments: Sequence[Treatment],
-    notify: Callable[[str], None],
+    plan: Plan, rule: Rule, slices: Sequence[OwnedSlice], treatments: Sequence[Treatment], notify: Callable[[str], None]
 ) -> list[Updater]:
     """Takes the slices of this rule. A kernel has one rate and one decay, which each slice takes or leaves."""
     optimizer, settings = plan.config.optimizer, rule_settings(rule, plan.config)

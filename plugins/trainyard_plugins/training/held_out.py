@@ -6,11 +6,10 @@ from typing import Any
 
 from trainyard.errors import Refused
 from trainyard.plan import Plan
-from trainyard.runs.checkpoints import Damaged
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import read_json, write_json
 from trainyard_plugins.base.mesh import build_mesh
-from trainyard_plugins.checkpoints.resume import open_verified
+from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.training.sampling import Sampler
 from trainyard_plugins.training.trainer import Trainer
 
@@ -18,10 +17,7 @@ from trainyard_plugins.training.trainer import Trainer
 def job(plan: Plan, folder: RunFolder, _wants_to_stop: Callable[[], bool]) -> None:
     mesh, asked = build_mesh(plan.parallel, plan.device), read_json(folder.path / "asked.json")
     path = asked["checkpoint"]
-    try:
-        trainer = Trainer(plan, open_verified(Path(path), mesh.host) if path else None)
-    except Damaged as error:
-        raise Refused(f"{path} is damaged: {error}. Name another checkpoint.") from error
+    trainer = Trainer(plan, open_named(Path(path), mesh.host) if path else None)
     if not trainer.samples.held_out:
         if path and not asked["takes_all"]:
             raise Refused("This run has no held-out data. Name some in data.eval_path.")

@@ -58,7 +58,7 @@ class Trainer:
         allow_tf32(config.precision.tf32 and config.has_effect("precision.tf32"))
         self.autocast = Autocast(config.precision, self.mesh.device)
         engine = load_plugin("engines", "deepspeed")
-        self.engine: Engine = engine(plan, self.mesh, blueprint, self.criterion, weights, self.autocast)
+        self.engine: Engine = engine(plan, self.mesh, blueprint, self.criterion, self.autocast, weights)
         self.slices = list_slices(self.engine.state, blueprint.placements)
         self.optimizer = Step(plan, self.engine.state, self.slices, notify, blueprint.hidden_matrices)
         load_weights(self.engine.state, self.slices, weights)

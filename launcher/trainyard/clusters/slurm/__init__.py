@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trainyard.clusters import Job
 from trainyard.clusters.agents import GRACE_SECONDS, Carrier, agent_command, run_agents
-from trainyard.clusters.scheduler import QueueEntry, Scheduler
+from trainyard.clusters.scheduler import Scheduler
 from trainyard.clusters.slurm import queue
 from trainyard.host.cluster import allocated_nodes
 from trainyard.plan import Plan
@@ -43,16 +43,15 @@ def _gpu_options(plan: Plan) -> list[str]:
 
 class SlurmCluster(Scheduler):
     name = "Slurm"
+    describe = staticmethod(queue.script_of)
+    submit = staticmethod(queue.submit)
+    longest_array = staticmethod(queue.longest_array)
+    look_up = staticmethod(queue.look_up)
+    cancel = staticmethod(queue.cancel)
 
     def goes_to_queue(self, plan: Plan) -> bool:
         # The batch script names this class, so a user's subclass of it always starts its agents directly.
         return plan.config.cluster.kind == "slurm" and allocated_nodes() is None
-
-    def describe(self, plan: Plan, shown: bool = False) -> str:
-        return queue.script_of(plan, shown)
-
-    def submit(self, plan: Plan, folder: Path, log: Path) -> str:
-        return queue.submit(plan, folder, log)
 
     def submit_array(
         self, plan: Plan, folder: Path, log: Path, points: Sequence[str], concurrency: int, after: str | None
@@ -62,15 +61,6 @@ class SlurmCluster(Scheduler):
             options.append(f"--dependency=afterany:{after}")
         array = queue.submit(plan, folder, log, options, **{POINTS_VARIABLE: ",".join(points)})
         return array, [f"{array}_{index}" for index in range(len(points))]
-
-    def longest_array(self) -> int:
-        return queue.longest_array()
-
-    def look_up(self, jobs: Sequence[str]) -> Mapping[str, QueueEntry]:
-        return queue.look_up(jobs)
-
-    def cancel(self, jobs: Sequence[str]) -> None:
-        queue.cancel(jobs)
 
     def own_point(self) -> str | None:
         if POINTS_VARIABLE not in os.environ:

@@ -72,12 +72,7 @@ def batch_script(
     cluster = _as_written(cluster, references or {})
     cpus = procs_per_node * (cluster.cpus_per_rank or (4 if device == "cuda" else 1))
     gpus = ":".join(filter(None, ("gpu", cluster.gpu_type, str(procs_per_node))))
-    options = [
-        "--job-name=trainyard",
-        f"--nodes={cluster.nodes}",
-        "--ntasks-per-node=1",
-        f"--cpus-per-task={cpus}",
-    ]
+    options = ["--job-name=trainyard", f"--nodes={cluster.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
     if device == "cuda":
         options.append(f"--gres={gpus}")
     if memory_gib:

@@ -52,12 +52,7 @@ class Optimizer:
     )
     eps: float = key(1e-8, "Added to the denominator.", LEARNING, _optimizer("adamw", "muon"), above=0)
     momentum: float = chosen(
-        0.0,
-        "Decay rate of the velocity.",
-        LEARNING,
-        _optimizer("muon", "sgd"),
-        at_least=0,
-        below=1,
+        0.0, "Decay rate of the velocity.", LEARNING, _optimizer("muon", "sgd"), at_least=0, below=1
     )
     state_dtype: Literal["fp32", "bf16", "int8"] = key(
         "fp32",

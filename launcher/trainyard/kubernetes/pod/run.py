@@ -14,7 +14,7 @@ from trainyard.kubernetes.request import EVICTED
 from trainyard.kubernetes.submission import Submission, launch_folder
 from trainyard.launch.batch_job import run_in_job
 from trainyard.launch.output import open_log
-from trainyard.launch.start import check_and_prepare, forget_earlier_launch, refuse_a_sweeps_folder, write_plan
+from trainyard.launch.start import check_and_prepare, queue_in_folder, refuse_a_sweeps_folder
 from trainyard.launch.status import observe_in_job, refuse_if_queued
 from trainyard.launch.supervisor import saved_step
 from trainyard.plan import Plan
@@ -83,12 +83,6 @@ def _fill_folder(pod: Pod, run: RunFolder) -> None:
         pod.forget_earlier_jobs()
         queue_in_folder(report.plan, run)
         run.write_job(pod.job)
-
-
-def queue_in_folder(plan: Plan, run: RunFolder) -> None:
-    forget_earlier_launch(run)
-    write_plan(plan, run)
-    run.write_status("queued")
 
 
 def train_with_team(pod: Pod, run: RunFolder) -> bool:

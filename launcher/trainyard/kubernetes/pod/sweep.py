@@ -5,9 +5,10 @@ import time
 from dataclasses import asdict, dataclass, replace
 
 from trainyard.errors import Refused
-from trainyard.kubernetes.pod.run import Pod, queue_in_folder, train_with_team
+from trainyard.kubernetes.pod.run import Pod, train_with_team
 from trainyard.kubernetes.request import EVICTED
 from trainyard.launch.batch_job import HANDOVER_SECONDS
+from trainyard.launch.start import queue_in_folder
 from trainyard.runs.arrivals import read_afresh
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.lock import FolderLock

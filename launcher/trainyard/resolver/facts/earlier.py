@@ -10,12 +10,7 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.migrations import migrated_plan, sweep_has_fixed_defaults
 from trainyard.plan.data import RunsOwnData, earlier_format_name
-from trainyard.runs.checkpoints import (
-    Damaged,
-    list_checkpoints,
-    read_manifest,
-    verify_files,
-)
+from trainyard.runs.checkpoints import Damaged, list_checkpoints, read_manifest, verify_files
 from trainyard.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
 from trainyard.storage import read_json, read_json_if_intact
 

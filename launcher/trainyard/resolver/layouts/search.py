@@ -20,7 +20,7 @@ from trainyard.resolver.estimates.traffic import bubble
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR
 from trainyard.resolver.rules import context, fp8, layout, model, splitting, training, tuning
-from trainyard.resolver.rules.rule import CheckRule
+from trainyard.resolver.rules.rule import rules_in
 
 DEGREE_KEYS = ("parallel.tp", "parallel.pp", "parallel.cp", "parallel.ep")
 OFFLOAD_KEYS = ("sharding.offload_optimizer", "sharding.offload_param")
@@ -31,12 +31,7 @@ SEARCHED_KEYS = (
 FEWEST_CONTEXT_TOKENS = 1024  # of a sequence, on one rank. With fewer, the search does not try cp
 _NEED_A_LAYOUT = ("parallel.sequence", "sharding.group_size", "sharding.overlap")
 _RULES = [
-    *(
-        member
-        for topic in (context, layout, splitting)
-        for member in vars(topic).values()
-        if isinstance(member, CheckRule)
-    ),
+    *rules_in(context, layout, splitting),
     model.nested_backward,
     fp8.fp8_split_widths,
     training.own_optimizer,

@@ -27,33 +27,11 @@ from trainyard.resolver.rules import (
     training,
     tuning,
 )
-from trainyard.resolver.rules.rule import CheckRule
+from trainyard.resolver.rules.rule import rules_in
 
 TOPICS = (
-    keys,
-    machine,
-    cluster,
-    kubernetes,
-    model,
-    tuning,
-    splitting,
-    layout,
-    context,
-    batch,
-    precision,
-    fp8,
-    optimizer,
-    moments,
-    hardware,
-    speed,
-    escape_hatch,
-    data,
-    held_out,
-    records,
-    preference,
-    training,
-    starting_weights,
-    resume,
+    keys, machine, cluster, kubernetes, model, tuning, splitting, layout, context, batch, precision, fp8, optimizer,
+    moments, hardware, speed, escape_hatch, data, held_out, records, preference, training, starting_weights, resume,
     estimates,
-)
-RULES = [member for topic in TOPICS for member in vars(topic).values() if isinstance(member, CheckRule)]
+)  # fmt: skip
+RULES = rules_in(*TOPICS)

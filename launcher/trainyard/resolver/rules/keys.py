@@ -66,9 +66,7 @@ def no_effect(draft: Draft) -> Iterator[Problem]:
             decided_the_batch = name == "batch.default_size" and draft.was_chosen("batch.global_size")
             if not (left_off or decided_the_batch):
                 yield Problem(
-                    f"{name} has no effect here. It needs {key.info.needs.text}.",
-                    [{f"~{name}": None}],
-                    (name,),
+                    f"{name} has no effect here. It needs {key.info.needs.text}.", [{f"~{name}": None}], (name,)
                 )
 
 

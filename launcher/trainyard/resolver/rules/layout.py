@@ -15,8 +15,7 @@ def lower_degrees(name: str, asked: int, total: int) -> list[Changes]:
 
 
 @rule(
-    "degrees-fill-world",
-    keys=("parallel.dp", "parallel.tp", "parallel.pp", "cluster.nodes", "cluster.procs_per_node"),
+    "degrees-fill-world", keys=("parallel.dp", "parallel.tp", "parallel.pp", "cluster.nodes", "cluster.procs_per_node")
 )
 def degrees_fill_world(draft: Draft) -> Iterator[Problem]:
     """Every rank has one place: dp * cp * tp * pp is the number of ranks."""
@@ -65,8 +64,7 @@ def pipeline_zero_stage(draft: Draft) -> Iterator[Problem]:
     """Stages 2 and 3 communicate in every micro-batch, which DeepSpeed's pipeline engine refuses."""
     if draft.config.parallel.pp > 1 and draft.config.sharding.stage > 1:
         yield Problem(
-            "DeepSpeed's pipeline engine runs with ZeRO stage 0 or 1 only.",
-            [{"sharding.stage": 1}, {"parallel.pp": 1}],
+            "DeepSpeed's pipeline engine runs with ZeRO stage 0 or 1 only.", [{"sharding.stage": 1}, {"parallel.pp": 1}]
         )
 
 
@@ -98,8 +96,7 @@ def experts_zero_stage(draft: Draft) -> Iterator[Problem]:
     """DeepSpeed's stage 3 shards every parameter over all of dp, and refuses expert groups."""
     if draft.config.parallel.ep > 1 and draft.config.sharding.stage == 3:
         yield Problem(
-            "Expert parallelism runs with ZeRO stages 0 to 2 only.",
-            [{"sharding.stage": 2}, {"parallel.ep": 1}],
+            "Expert parallelism runs with ZeRO stages 0 to 2 only.", [{"sharding.stage": 2}, {"parallel.ep": 1}]
         )
 
 

@@ -64,11 +64,7 @@ def loss_scale_range(draft: Draft) -> Iterator[Problem]:
         )
 
 
-@rule(
-    "delayed-division-waits",
-    keys=("precision.delay_scale", "sharding.overlap", "batch.accumulation"),
-    severity=NOTE,
-)
+@rule("delayed-division-waits", keys=("precision.delay_scale", "sharding.overlap", "batch.accumulation"), severity=NOTE)
 def delayed_division_waits(draft: Draft) -> Iterator[Problem]:
     """With overlap, gradients are still being reduced when backward ends. Dividing them then would be a race."""
     precision = draft.config.precision

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS
-from trainyard.migrations import FORMAT_3
+from trainyard.migrations import misreading
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, Changes, Problem
 from trainyard.resolver.rules.rule import rule
@@ -13,12 +13,6 @@ from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import other_model
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import as_stored
-
-_MISREAD = {
-    "chat": "which tokens of a conversation are learned or what its template is given",
-    "text": "doubling a start or end token that a text had already, or in the quotes of a TSV file",
-    "tokens": "passing over a mask of what not to learn",
-}
 
 
 @rule("run-folder", keys=("run.dir",))
@@ -82,32 +76,22 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     same_model = not any(name.startswith("model.") and name != "model.dropout" for name in changed)
     restore = {name: old for name, old in changed.items() if name not in hidden}
     from_weights = f"run.dir=NEW_FOLDER train.init_from={format_value(directory)}"
-    cache_name, misread = draft.facts.run.earlier_cache_name, _MISREAD.get(draft.config.data.kind)
-    if cache_name and draft.facts.run.plan["data"].get("format") == FORMAT_3:
-        misread = "passing over a field, a header or a value that is missing"
-    if "data.path" in changed and cache_name and cache_name in draft.facts.data.earlier_names:
-        message = (
-            f"The run in {directory} cannot go on: its files are unchanged, but the earlier version of Trainyard that "
-            f"started it prepared them wrongly{f', in {misread}' if misread else ''}. `trainyard data` shows what is "
-            f"learned now. To go on from its weights with the corrected tokens, set {from_weights}"
-        )
-    else:
-        doubt = ""
-        if [name for name in changed if name.startswith("data.")] == ["data.path"] and cache_name and misread:
-            doubt = (
-                "If the data is the same as then, the earlier version of Trainyard that started the run prepared it "
-                f"wrongly, in {misread}, and only a new run can go on. "
-            )
-        message = (
-            f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}. {doubt}"
-            f"Go back to those or, to start a new run from its weights, set {from_weights}"
-        )
+    message = f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}."
+    way_out = f"Go back to those or, to start a new run from its weights, set {from_weights}"
+    cache_name = draft.facts.run.earlier_cache_name
+    if cache_name and "data.path" in changed:
+        misread = misreading(draft.facts.run.plan["data"], draft.config.data.kind)
+        if cache_name in draft.facts.data.earlier_names:
+            message = f"The run in {directory} cannot go on: its files are unchanged, but {misread}."
+            way_out = f"`trainyard data` shows what is learned now. To go on from its weights, set {from_weights}"
+        elif [name for name in changed if name.startswith("data.")] == ["data.path"]:
+            message += f" If the data is the same as then, {misread}, and only a new run can go on."
     fixes: list[Changes] = [restore] if restore else []
     # A command that names no data would go on with the sample text.
     lacks_data = draft.config.data.kind == "sample" and "data.kind" in changed
     if same_model and not lacks_data:
         fixes.append(anew)
-    yield Problem(message, fixes, keys=("run.dir", *changed))
+    yield Problem(f"{message} {way_out}", fixes, keys=("run.dir", *changed))
 
 
 def _changed_files(draft: Draft) -> str:

@@ -37,3 +37,7 @@ def rule(
     name: str, keys: tuple[str, ...] = (), severity: Severity = ERROR, waivable: bool = False
 ) -> Callable[[Check], CheckRule]:
     return lambda check: CheckRule(name, keys, severity, check, waivable)
+
+
+def rules_in(*topics: object) -> list[CheckRule]:
+    return [member for topic in topics for member in vars(topic).values() if isinstance(member, CheckRule)]

@@ -13,14 +13,7 @@ from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice, RecordCounts
 from trainyard_plugins.data.prepare.packing import Segment
 from trainyard_plugins.data.prepare.readers.plain import PASSAGE_CHARACTERS, Part, passages
-from trainyard_plugins.data.prepare.records import (
-    TOKEN_MASKS,
-    BadRecord,
-    Notices,
-    Record,
-    checked_text,
-    described,
-)
+from trainyard_plugins.data.prepare.records import TOKEN_MASKS, BadRecord, Notices, Record, checked_text, described
 from trainyard_plugins.data.prepare.special_tokens import SpecialTokens
 from trainyard_plugins.data.rows import COUNTED, STARTS, TOKEN, WORD
 from trainyard_plugins.data.tokenizers import Tokenizer

@@ -13,8 +13,17 @@ Advance = Callable[[int], None]  # takes the bytes read since the last call
 @contextmanager
 def reading_progress(files: Sequence[Path]) -> Iterator[Advance]:
     total = sum(file.stat().st_size for file in files)
+    done, shown_at = 0, time.monotonic()
+
+    def in_lines(size: int) -> None:
+        nonlocal done, shown_at
+        done += size
+        if time.monotonic() - shown_at >= LINE_SECONDS:
+            shown_at = time.monotonic()
+            print(f"Preparing data: {done / total:.0%} of {total / 1e6:,.0f} MB", file=sys.stderr, flush=True)
+
     if not sys.stderr.isatty():
-        yield _Lines(total).advance
+        yield in_lines
         return
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
@@ -23,15 +32,3 @@ def reading_progress(files: Sequence[Path]) -> Iterator[Advance]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Preparing data", total=total)
         yield lambda size: progress.advance(task, size)
-
-
-class _Lines:
-    def __init__(self, total: int) -> None:
-        self.total, self.done, self.shown_at = total, 0, time.monotonic()
-
-    def advance(self, size: int) -> None:
-        self.done += size
-        if time.monotonic() - self.shown_at >= LINE_SECONDS:
-            self.shown_at = time.monotonic()
-            share = self.done / self.total
-            print(f"Preparing data: {share:.0%} of {self.total / 1e6:,.0f} MB", file=sys.stderr, flush=True)

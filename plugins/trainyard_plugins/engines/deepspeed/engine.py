@@ -11,23 +11,23 @@ from deepspeed.pipe import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch
-from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.boxes import TensorSource
 from trainyard_plugins.base.dtypes import DTYPES
-from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.engines.allocation import allocate
-from trainyard_plugins.engines.autocast import Autocast
 from trainyard_plugins.engines.blocks import wrap_blocks
 from trainyard_plugins.engines.deepspeed import patches
-from trainyard_plugins.engines.deepspeed.adapters import ADAPTERS, ZeroAdapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
 from trainyard_plugins.engines.deepspeed.adapters.block_reduction import reduce_by_block
+from trainyard_plugins.engines.deepspeed.adapters.stage0 import Stage0Adapter
+from trainyard_plugins.engines.deepspeed.adapters.stage3 import Stage3Adapter
+from trainyard_plugins.engines.deepspeed.adapters.stage12 import Stage12Adapter
 from trainyard_plugins.engines.deepspeed.module import EngineModule, gathered_whole
 from trainyard_plugins.engines.deepspeed.order_guard import OrderGuard
 from trainyard_plugins.engines.deepspeed.regather import replayed_first
 from trainyard_plugins.engines.protocol import Engine
-from trainyard_plugins.objectives.criterion import Criterion
+
+ADAPTERS: dict[int, Any] = {0: Stage0Adapter, 1: Stage12Adapter, 2: Stage12Adapter, 3: Stage3Adapter}
 
 
 class _ParameterGroups(torch.optim.Optimizer):
@@ -38,17 +38,9 @@ class _ParameterGroups(torch.optim.Optimizer):
 
 
 class DeepSpeedEngine(Engine):
-    def __init__(
-        self,
-        plan: Plan,
-        mesh: Mesh,
-        blueprint: Blueprint,
-        criterion: Criterion,
-        frozen: TensorSource,
-        autocast: Autocast,
-    ) -> None:
-        self.criterion = criterion
-        self.plan, self.mesh, self.placements = plan, mesh, blueprint.placements
+    def __post_init__(self, frozen: TensorSource) -> None:
+        plan, mesh, blueprint, autocast = self.plan, self.mesh, self.blueprint, self.autocast
+        self.placements = blueprint.placements
         # DeepSpeed wants an input. The module has the real batch.
         self.no_input = torch.zeros(1, dtype=torch.long, device=mesh.device)
         patches.start_deepspeed(mesh)

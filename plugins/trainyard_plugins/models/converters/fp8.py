@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.fp8 import ALIGNMENT, sort_layers
+from trainyard.units import format_some
 from trainyard.versions import install_command, installed
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.models.custom import TaskNetwork, build_model
 from trainyard_plugins.models.decoder.layers import Linear
 from trainyard_plugins.models.linear import Multiply, product
-
-MOST_NAMED = 4
 
 
 def with_fp8(blueprint: Blueprint, plan: Plan) -> Blueprint:
@@ -86,9 +85,8 @@ def _left_out(model: nn.Module, chosen: dict[str, Any], plan: Plan) -> Iterator[
     fitting, unfit = sort_layers({name: layer.weight.shape for name, layer in _before_the_output(model, plan).items()})
     names = [name for name in (*unfit, *fitting) if name not in chosen]
     if names and plan.config.model.is_custom:
-        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
         yield (
-            f"These layers stay in bf16: {', '.join(names[:MOST_NAMED])}{more}. precision.fp8 converts an nn.Linear "
+            f"These layers stay in bf16: {format_some(names)}. precision.fp8 converts an nn.Linear "
             f"that has no forward of its own, if both of its widths are multiples of {ALIGNMENT}."
         )
 

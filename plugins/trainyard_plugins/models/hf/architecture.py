@@ -19,7 +19,7 @@ from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.shape import Shape
 from trainyard_plugins.models.hf.anatomy import freeze_towers
-from trainyard_plugins.models.weights.pretrained import fetch
+from trainyard_plugins.models.weights.pretrained import model_file
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _DROPOUT_NAMES = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "layerdrop")
@@ -50,7 +50,7 @@ def untie(config: Any) -> Any:
 
 
 def read_config(path: str) -> Any:
-    if (file := fetch(path, "config.json")) is None:
+    if (file := model_file(path, "config.json")) is None:
         raise Refused(f"{path} has no config.json. Check model.path.")
     try:
         config = AutoConfig.from_pretrained(file.parent, trust_remote_code=False)

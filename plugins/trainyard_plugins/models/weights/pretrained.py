@@ -17,7 +17,7 @@ from torch import Tensor
 from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
 from trainyard.host.downloads import download_model
-from trainyard.host.hub import cached_config, hub_cache, pretrained_arguments, split_revision
+from trainyard.host.hub import hub_cache
 from trainyard.host.weight_files import no_weights, weights_in
 from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.models.weights.dequantized import quantized_tensors
@@ -26,36 +26,20 @@ Shapes = Mapping[str, tuple[int, ...]]
 Stack = Sequence[Sequence[str]]  # for each expert, the keys of the matrices that lie one below the other
 
 
-def locate(path: str) -> str:
-    """A folder with ~ expanded, or a hub name as it is."""
-    return str(Path(path).expanduser()) if path.startswith("~") else path
+def _folder(path: str, with_weights: bool) -> Path:
+    """Ranks find a hub model in the cache, where the launcher has put it. An export may have to download it."""
+    folder = Path(path).expanduser()
+    return folder if folder.is_dir() else download_model(path, hub_cache(os.environ), with_weights)
 
 
-def fetch(path: str, name: str) -> Path | None:
-    """One file of a model, from its folder, the cache or the hub. None if the model has no such file."""
-    if (folder := Path(locate(path))).is_dir():
-        return folder / name if (folder / name).is_file() else None
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    repository, revision = split_revision(path)
-    cached = try_to_load_from_cache(repository, name, revision=revision)
-    if cached is not None:  # its path, or a record of its absence
-        return Path(cached) if isinstance(cached, str) else None
-    try:
-        return Path(hf_hub_download(repository, name, revision=pretrained_arguments(path)["revision"]))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except Exception as error:
-        # `hf download` leaves no record of the files that a model does not have.
-        if isinstance(error, errors.LocalEntryNotFoundError) and cached_config(path):
-            return None
-        raise Refused(f"{name} of model.path could not be downloaded: {error}") from error
+def model_file(path: str, name: str) -> Path | None:
+    """Returns a file that lies beside the weights, or None if the model has no such file."""
+    file = _folder(path, with_weights=False) / name
+    return file if file.is_file() else None
 
 
 def weight_files(path: str) -> list[Path]:
-    """Ranks find a hub model in the cache, where the launcher has put it. An export may have to download it."""
-    folder = Path(locate(path))
-    files = weights_in(folder if folder.is_dir() else download_model(path, hub_cache(os.environ)))
+    files = weights_in(_folder(path, with_weights=True))
     if not files:
         raise no_weights(path)
     if missing := [file.name for file in files if not file.is_file()]:
@@ -64,7 +48,7 @@ def weight_files(path: str) -> list[Path]:
 
 
 def _quantization(path: str) -> Any:
-    config = fetch(path, "config.json")
+    config = model_file(path, "config.json")
     return json.loads(read_text(config)).get("quantization_config") if config else None
 
 

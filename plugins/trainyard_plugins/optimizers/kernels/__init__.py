@@ -21,11 +21,7 @@ COMPILED: dict[str, KernelFactory] = {"cpu": CpuKernel, "cuda": CudaKernel}
 
 
 def make_kernel(
-    rule: Rule,
-    shards: Sequence[Shard],
-    *,
-    fused: bool = True,
-    notify: Callable[[str], None] = warnings.warn,
+    rule: Rule, shards: Sequence[Shard], *, fused: bool = True, notify: Callable[[str], None] = warnings.warn
 ) -> Kernel:
     """Returns the compiled kernel for the shards' device. Without one, it tells `notify` why and uses torch ops."""
     if fused:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from trainyard.errors import Refused
+from trainyard.registry import call_plugin, registered
 from trainyard.runs.folder import RunFolder
 from trainyard_plugins.base.callback import Callback
 from trainyard_plugins.trackers import Tracking
-from trainyard_plugins.training.callbacks.custom import load_callback
 from trainyard_plugins.training.callbacks.environment import EnvironmentFile
 from trainyard_plugins.training.callbacks.evaluation import Evaluation
 from trainyard_plugins.training.callbacks.health import Health
@@ -33,3 +34,12 @@ def run_callbacks(trainer: Trainer, folder: RunFolder, notify: Callable[[str], N
         callbacks.append(Stragglers(trainer, notify))
     saving = Saving(trainer, folder)
     return [*callbacks, Health(trainer, notify), Spikes(trainer, saving, folder, notify), saving]
+
+
+def load_callback(name: str) -> Callback:
+    """`name` is an entry point's, or an import path."""
+    is_path = name not in registered("callbacks") and ("." in name or ":" in name)
+    callback = call_plugin("callbacks", name, name if is_path else None)
+    if not isinstance(callback, Callback):
+        raise Refused(f"{name} in train.callbacks must be a subclass of trainyard_plugins.base.callback.Callback.")
+    return callback

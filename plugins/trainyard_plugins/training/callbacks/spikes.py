@@ -2,7 +2,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from trainyard.config.overrides import format_changes
+from trainyard.config.overrides import run_dir_override
 from trainyard.errors import RunFailed
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.skips import batch_number, write_skips
@@ -35,7 +35,7 @@ class Spikes(Callback):
         samples = source.samples_of(step - 1)
         listed = ", ".join(map(str, samples[:MOST_NAMED])) + (", ..." if len(samples) > MOST_NAMED else "")
         found = f"Step {step} is a spike: {', and '.join(spikes)}. Its samples are {listed}"
-        shows = shlex.join(["trainyard", "data", f"--step={step}", *format_changes({"run.dir": str(self.folder.path)})])
+        shows = shlex.join(["trainyard", "data", f"--step={step}", run_dir_override(self.folder.path)])
         found += f"; `{shows}` shows them." if self.trainer.plan.data else "."
         if self.settings.on_spike == "warn":
             self.notify(found)

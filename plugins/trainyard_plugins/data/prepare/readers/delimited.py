@@ -79,19 +79,22 @@ def _quoting_shown(text: TextIO, header_line: int, separator: str, needed: int, 
         if not all(_is_blank(cells) or _fits(cells, needed, width) for cells in plain):
             return True, None  # only a quoted cell can hold a tab or a line break
     lines, copies = tee(_lines_after(text, header_line - 1))
-    rows, read, is_shown, first_quote = csv.reader(lines, delimiter=separator, strict=True), 0, False, None
+    rows, read, first_quote = csv.reader(lines, delimiter=separator, strict=True), 0, None
+    is_shown = joins_cells = False
     try:
         for cells in rows:
             written = "".join(islice(copies, rows.line_num - read))
             with_quotes = ['"{}"'.format(cell.replace('"', '""')) for cell in cells if '"' in cell]
-            if any(cell not in written for cell in with_quotes) or (width > 1 and rows.line_num > read + 1):
+            if any(cell not in written for cell in with_quotes):
                 return False, None  # no program that quotes would write this
-            if '"' in written:
-                is_shown, first_quote = is_shown or bool(with_quotes) or not read, first_quote or header_line + read
-            read = rows.line_num
+            if any("\n" in cell or separator in cell for cell in cells):
+                joins_cells = width > 1  # although each line has the header's cells
+            elif with_quotes or (not read and '"' in written):
+                is_shown = True
+            first_quote, read = first_quote or (header_line + read if '"' in written else None), rows.line_num
     except csv.Error:
         return False, None
-    return True, None if is_shown else first_quote
+    return (is_shown, None) if is_shown or joins_cells else (True, first_quote)
 
 
 def _split(line: str, separator: str) -> list[str]:
