@@ -6,6 +6,9 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check install --quiet
 PYTEST = $(BIN)/python -m pytest -q
 export PATH := $(abspath $(BIN)):$(PATH)
 QUICK = -m "not slow and not matrix and not huge and not gpu"
+# More workers than cores, so that tests which wait run beside those which compute.
+WORKERS ?= 3
+SIDE_BY_SIDE = --numprocesses=$(WORKERS) --dist=loadfile
 
 .PHONY: train test test-torch test-slow test-huge lint docs matrix families bench bundle gpu-check
 
@@ -13,7 +16,7 @@ train: $(VENV)/.trainyard
 	$(BIN)/trainyard train $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) $(QUICK) $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) $(QUICK) $(ARGS)
 
 # pip runs every time, as the same environment may be asked for another transformers.
 TORCH_VENV = .venv-torch-$(TORCH)
@@ -26,7 +29,7 @@ test-torch:
 
 # Needs more: see docs/contributing.md.
 test-slow: $(VENV)/.cuda-check
-	$(PYTEST) -m "slow and not matrix and not huge and not gpu" $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) --no-loadscope-reorder -m "slow and not matrix and not huge and not gpu" $(ARGS)
 
 test-huge: $(VENV)/.dev
 	$(PYTEST) -m huge $(ARGS)

@@ -1,10 +1,13 @@
+import gc
 import json
 import os
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
-import torch
 
 from tests.support import commands, warm
 from tests.support.plans import ask_in_this_process
@@ -18,28 +21,30 @@ from trainyard.resolver.facts import survey
 
 # Ranks outnumber the cores here, and threads that spin would starve them.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Kernels and tokens are built afresh for each test run, and the user's own cache is left alone."""
-    os.environ["TRAINYARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_cluster_of_the_users():
-    """kubectl knows no cluster but the one that a test starts and names."""
+def pytest_configure(config):
+    """The workers inherit the environment, and so share the cache and the warm server."""
+    gc.disable()  # the imports make nothing that could be collected
+    if hasattr(config, "workerinput"):
+        return
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    # Kernels and tokens are built afresh for each test run, and the user's own cache is left alone.
+    os.environ["TRAINYARD_CACHE"] = stack.enter_context(TemporaryDirectory(prefix="cache-", ignore_cleanup_errors=True))
+    # kubectl knows no cluster but the one that a test starts and names.
     os.environ["KUBECONFIG"] = os.devnull
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+    os.environ["WARM_SERVER"] = stack.enter_context(warm.running_server())
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(warm.SITE))))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def warm_server(private_cache):
-    with warm.running_server() as address:
-        os.environ["WARM_SERVER"] = address
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(warm.SITE))))
-        yield
+def pytest_collection_finish():
+    """Or each full collection would walk all of torch and transformers."""
+    gc.freeze()
+    gc.enable()
+    if "torch" in sys.modules:  # tests run side by side
+        sys.modules["torch"].set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

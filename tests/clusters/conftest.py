@@ -11,7 +11,9 @@ def shared_servers():
 
 
 @pytest.fixture
-def servers(shared_servers):
+def servers(shared_servers, monkeypatch):
+    for name, seconds in {"SSH_SILENCE": 12, "LOCK_SILENCE": 8, "FOLDER": 2}.items():
+        monkeypatch.setenv(f"TRAINYARD_TIMER_{name}", str(seconds))
     yield shared_servers
     shared_servers.clear()
 

@@ -23,7 +23,7 @@ READ_AT_IMPORT = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_", "HOME", "LD_",
 
 @contextmanager
 def running_server():
-    """Yields its address. A command that comes before the imports are done waits for them."""
+    """Yields its address. It imports once the first command has come, which waits for that."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen(64)
@@ -92,9 +92,9 @@ def _tend(link, own_path):
 
 if __name__ == "__main__":
     STARTED_WITH, listener, own_path = dict(os.environ), socket.socket(fileno=int(sys.argv[1])), sys.path[1:]
-    importlib.import_module("tests.support.preload")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:  # its input closes when the tests end
+        importlib.import_module("tests.support.preload")
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         with listener.accept()[0] as link:
             if os.fork() == 0:
                 try:

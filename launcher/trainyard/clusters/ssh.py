@@ -13,21 +13,17 @@ from trainyard.host.cluster import host_names
 from trainyard.plan import Plan
 from trainyard.runs.arrivals import new_start
 from trainyard.runs.folder import RunFolder
+from trainyard.timers import timer
 
-SILENCE_SECONDS = 30  # after which an agent takes its launcher for gone
-FORWARDED = (
-    "NCCL_",
-    "TORCH_NCCL_",
-    "GLOO_",
-    "OMP_",
-    "HF_",
-    "HUGGINGFACE_",
-    "WANDB_",
-    "MLFLOW_",
-    "TRAINYARD_CACHE",
-    "PYTHONPATH",
+SILENCE_SECONDS = timer("SSH_SILENCE", 30)  # after which an agent takes its launcher for gone
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "OMP_", "HF_", "HUGGINGFACE_", "WANDB_", "MLFLOW_", "PYTHONPATH")
+FORWARDED_OWN = ("TRAINYARD_CACHE", "TRAINYARD_TIMER_")
+_OPTIONS = (
+    "BatchMode=yes",
+    "ConnectTimeout=20",
+    f"ServerAliveInterval={SILENCE_SECONDS // 6}",
+    "ServerAliveCountMax=4",
 )
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 # The script comes through standard input, so no path or secret is on a command line or meets the login shell.
 _READ_SCRIPT = """exec bash -c 'IFS= read -r -d "" script && eval "$script"'"""
 
@@ -60,7 +56,7 @@ def _environment(plan: Plan) -> dict[str, str]:
     for name in plan.references:
         interpolator.resolve(name)
     referenced = set().union(*interpolator.from_environment.values())
-    wanted = (name for name in os.environ if name in referenced or name.startswith(FORWARDED))
+    wanted = (name for name in os.environ if name in referenced or name.startswith(FORWARDED + FORWARDED_OWN))
     return {**{name: os.environ[name] for name in wanted if name.isidentifier()}, **plan.config.cluster.env}
 
 

@@ -17,9 +17,10 @@ from typing import Any, Self
 import psutil
 
 from trainyard.errors import Refused
+from trainyard.timers import timer
 
 HEARTBEAT_SECONDS = 1.0
-SILENCE_SECONDS = 15.0
+SILENCE_SECONDS = timer("LOCK_SILENCE", 15)
 
 
 def _machine() -> str:

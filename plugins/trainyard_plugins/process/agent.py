@@ -24,6 +24,7 @@ from trainyard.runs.arrivals import current_start
 from trainyard.runs.failures import REPORTED, Blame, describe_death, record_failure
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.signals import STOP_SIGNALS
+from trainyard.timers import timer
 from trainyard_plugins.base.host_memory import reuse_pages
 from trainyard_plugins.process import rank as worker
 from trainyard_plugins.process.preflight import check_node
@@ -34,7 +35,7 @@ from trainyard_plugins.process.start_up import import_ahead, modules_of_a_rank
 GRACE_SECONDS = 3.0
 EXIT_SECONDS = 60.0  # once the work is done, for freeing devices and pinned memory
 WORK_DONE = "work-done"
-FOLDER_SECONDS = 10  # for a network file system to show what the launcher has just written
+FOLDER_SECONDS = timer("FOLDER", 10)  # for a network file system to show what the launcher has just written
 
 
 def share_threads(ranks: int) -> None:
