@@ -6,15 +6,14 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check install --quiet
 PYTEST = $(BIN)/python -m pytest -q
 export PATH := $(abspath $(BIN)):$(PATH)
 QUICK = -m "not slow and not matrix and not huge and not gpu"
-# More workers than cores, so that tests which wait run beside those which compute.
-WORKERS ?= 3
-SIDE_BY_SIDE = --numprocesses=$(WORKERS) --dist=loadfile
+SIDE_BY_SIDE = --dist=loadfile --numprocesses=$(WORKERS)
 
 .PHONY: train test test-torch test-slow test-huge lint docs matrix families bench bundle gpu-check
 
 train: $(VENV)/.trainyard
 	$(BIN)/trainyard train $(ARGS)
 
+test: WORKERS ?= 2
 test: $(VENV)/.dev
 	$(PYTEST) $(SIDE_BY_SIDE) $(QUICK) $(ARGS)
 
@@ -27,7 +26,8 @@ test-torch:
 	$(TORCH_VENV)/bin/python -c "from trainyard.versions import recorded_versions; print(recorded_versions())"
 	PATH="$(abspath $(TORCH_VENV))/bin:$$PATH" $(TORCH_VENV)/bin/python -m pytest -q $(QUICK) $(ARGS)
 
-# Needs more: see docs/contributing.md.
+# Needs more: see docs/contributing.md. With a third worker, tests that wait run beside those that compute.
+test-slow: WORKERS ?= 3
 test-slow: $(VENV)/.cuda-check
 	$(PYTEST) $(SIDE_BY_SIDE) --no-loadscope-reorder -m "slow and not matrix and not huge and not gpu" $(ARGS)
 
