@@ -77,6 +77,7 @@ def test_the_run_folder_holds_what_ran(unbroken):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_killed_during_a_save_and_past_an_epoch_it_has_the_losses_of_an_unbroken_run(unbroken, tmp_path):
     per_epoch = json.loads((unbroken / "plan.json").read_text())["data"]["samples"] / 12
 
@@ -139,6 +140,7 @@ def assert_nothing_is_lost(result, unbroken, copy):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_save_that_fails_loses_no_earlier_checkpoint_and_the_run_goes_on_later(unbroken, copy):
     longer = ["train", *RUN, "train.steps=33", "checkpoint.keep=1", f"run.dir={copy}"]
 

@@ -15,10 +15,11 @@ from trainyard_plugins.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("fresh_ranks")
 CONFIGS = 200
+EMBEDDING = "model.embed_tokens.weight"
 
 
 def two_steps(plan):
-    """Returns their records, and the parts that this rank owns and that stayed as they were."""
+    """Returns their records, and whether each part that this rank owns has moved."""
     trainer = Trainer(plan)
 
     def masters():
@@ -27,9 +28,15 @@ def two_steps(plan):
     before = masters()
     records = [trainer.step(), trainer.step()]
     parts = zip(trainer.slices, before, masters(), strict=True)
-    unmoved = [owned.placement.name for owned, start, end in parts if torch.equal(start, end)]
+    moved = {owned.placement.name: not torch.equal(start, end) for owned, start, end in parts}
     trainer.close()
-    return records, unmoved
+    return records, moved
+
+
+def may_stay(name, overrides):
+    """SGD has no decay here. A rank may own only rows of unseen tokens, and attention to one token has no choice."""
+    has_no_say = "data.seq_len=1" in overrides and name.endswith(("q_proj.weight", "k_proj.weight"))
+    return "optimizer=sgd" in overrides and (name == EMBEDDING or has_no_say)
 
 
 @pytest.mark.slow
@@ -41,8 +48,9 @@ def test_an_accepted_config_trains_two_steps(seed):
 
     ranks = on_ranks(plan.world_size, two_steps, plan)
 
-    for records, unmoved in ranks:
-        assert unmoved == []
+    assert any(moved.get(EMBEDDING) for _, moved in ranks)
+    for records, moved in ranks:
+        assert [name for name in moved if not moved[name] and not may_stay(name, overrides)] == []
         assert [record["loss"] for record in records] == [record["loss"] for record in ranks[0][0]]
         assert all(math.isfinite(record["loss"]) and not record["skipped"] for record in records)
 

@@ -43,6 +43,7 @@ def test_a_micro_batch_that_is_set_stays_and_the_run_fails_once_nothing_is_left(
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_real_lack_of_memory_is_outlived(tmp_path, importable_tests):
     large = ["cluster.device=cpu", "data.seq_len=512", "batch.global_size=32", "train.steps=2"]
     succeeded(trainyard("train", *large, f"run.dir={tmp_path / 'roomy'}"))
@@ -57,6 +58,7 @@ def test_a_real_lack_of_memory_is_outlived(tmp_path, importable_tests):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_chosen", [True, False])
+@pytest.mark.cold
 def test_a_model_that_cannot_be_compiled_runs_as_it_is_unless_the_user_asked(tmp_path, is_chosen):
     broken = {"cluster.env.CXX": "/bin/false", "cluster.env.TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     asked = [*SHORT, "train.compile=true", "optimizer.fused=false", *format_changes(broken), f"run.dir={tmp_path}/a"]

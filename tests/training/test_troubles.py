@@ -81,6 +81,7 @@ def test_a_rank_that_is_always_slowest_is_named_once(tmp_path, importable_tests)
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_out_of_memory_the_command_in_the_error_learns_the_same_in_less(tmp_path, importable_tests):
     large = ["cluster.device=cpu", "data.seq_len=512", "batch.global_size=32", "batch.micro_size=32", "train.steps=2"]
     limited = [*large, "train.callbacks=[tests.support.troubles.LittleMemory]", f"run.dir={tmp_path / 'run'}"]
