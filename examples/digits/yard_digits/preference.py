@@ -1,4 +1,4 @@
-"""DPO-Positive, from Pal and others, "Smaug: Fixing Failure Modes of Preference Optimisation" (2024)."""
+"""After DPO-Positive, from Pal and others, "Smaug: Fixing Failure Modes of Preference Optimisation" (2024)."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,5 +18,7 @@ class PositivePreference(PairObjective):
 
     def loss_sum(self, prediction: Prediction, batch: dict[str, Tensor], loss_weight: float) -> Loss:
         chosen, rejected = (self.log_probs(prediction, batch) - self.reference_log_probs(batch)).unbind(1)
-        losses = -F.logsigmoid(self.beta * (chosen - rejected - self.penalty * F.relu(-chosen)))
+        # The paper does not square it. Every run starts at 0, where rounding would then decide the gradient.
+        fall = F.relu(-chosen).square()
+        losses = -F.logsigmoid(self.beta * (chosen - rejected - self.penalty * fall))
         return Loss(losses.sum(), {"accuracy": chosen > rejected, "chosen_fell": chosen < 0})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -82,8 +83,9 @@ def _on_this_stage(chosen: dict[str, Any], blueprint: Blueprint, plan: Plan) -> 
 
 def _left_out(model: nn.Module, chosen: dict[str, Any], plan: Plan) -> Iterator[str]:
     """The check says as much of a model that it knows."""
-    fitting, unfit = sort_layers({name: layer.weight.shape for name, layer in _before_the_output(model, plan).items()})
-    names = [name for name in (*unfit, *fitting) if name not in chosen]
+    shapes = {name: layer.weight.shape for name, layer in _before_the_output(model, plan).items()}
+    meant = set(chain(*sort_layers(shapes)))
+    names = [name for name in shapes if name in meant and name not in chosen]
     if names and plan.config.model.is_custom:
         yield (
             f"These layers stay in bf16: {format_some(names)}. precision.fp8 converts an nn.Linear "
