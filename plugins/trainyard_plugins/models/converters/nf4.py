@@ -76,19 +76,12 @@ class Nf4Linear(nn.Module):
         packed = torch.cat([floats.view(torch.uint8), codes.flatten(), state.absmax])
         return F.pad(packed, (0, -len(packed) % ALIGNMENT)).view(dtype)
 
-    def decode(self, packed: Tensor) -> Tensor:
-        """Returns a row for each output, in the format that `packed` is labelled with."""
-        shape = (self.out_features, self.in_features)
-        blocks = math.ceil(math.prod(shape) / BLOCK)
-        sizes = [4 * (1 + TABLE + math.ceil(blocks / SCALE_BLOCK)), math.ceil(math.prod(shape) / 2), blocks]
-        head, codes, scales = packed.detach().view(torch.uint8)[: sum(sizes)].split(sizes)
-        floats = head.clone().view(torch.float32)  # a copy is aligned, wherever ZeRO has put the parameter
-        of_scales = bnb.QuantState(
-            floats[1 + TABLE :], code=floats[1 : 1 + TABLE], blocksize=SCALE_BLOCK, dtype=torch.float32
-        )
-        absmax = bnb.dequantize_blockwise(scales, of_scales) + floats[0]
-        state = bnb.QuantState(absmax, torch.Size(shape), blocksize=BLOCK, quant_type="nf4", dtype=packed.dtype)
-        return bnb.dequantize_4bit(codes[:, None], state)
+    def decode(self, packed: Tensor, needed_by: Tensor | None = None) -> Tensor:
+        """Returns a row for each output, in the format that `packed` is labelled with.
+
+        With the tensor that it is for, the compiler cannot keep forward's result for backward, or decode ahead.
+        """
+        return torch.ops.trainyard.decode_nf4(packed.detach(), self.out_features, self.in_features, needed_by)
 
     def forward(self, x: Tensor) -> Tensor:
         result = _Product.apply(x, self.packed, self)
@@ -102,8 +95,26 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, packed: Tensor, layer: Nf4Linear) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.layer = layer
-        return F.linear(x, layer.decode(packed))
+        return F.linear(x, layer.decode(packed, x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.layer.decode(*ctx.saved_tensors).to(gradient.dtype), None, None
+        return gradient @ ctx.layer.decode(*ctx.saved_tensors, gradient).to(gradient.dtype), None, None
+
+
+def _decode(packed: Tensor, rows: int, columns: int, _needed_by: Tensor | None) -> Tensor:
+    blocks = math.ceil(rows * columns / BLOCK)
+    sizes = [4 * (1 + TABLE + math.ceil(blocks / SCALE_BLOCK)), math.ceil(rows * columns / 2), blocks]
+    head, codes, scales = packed.view(torch.uint8)[: sum(sizes)].split(sizes)
+    floats = head.clone().view(torch.float32)  # a copy is aligned, wherever ZeRO has put the parameter
+    offset, table, maxima = floats[0], floats[1 : 1 + TABLE], floats[1 + TABLE :]
+    of_scales = bnb.QuantState(maxima, code=table, blocksize=SCALE_BLOCK, dtype=torch.float32)
+    absmax = bnb.dequantize_blockwise(scales, of_scales) + offset
+    state = bnb.QuantState(absmax, torch.Size((rows, columns)), blocksize=BLOCK, quant_type="nf4", dtype=packed.dtype)
+    return bnb.dequantize_4bit(codes[:, None], state)
+
+
+_library = torch.library.Library("trainyard", "FRAGMENT")
+_library.define("decode_nf4(Tensor packed, SymInt rows, SymInt columns, Tensor? needed_by) -> Tensor")
+_library.impl("decode_nf4", _decode, "CompositeExplicitAutograd")
+_library.impl("decode_nf4", lambda packed, rows, columns, _: packed.new_empty(rows, columns), "Meta")
