@@ -50,6 +50,7 @@ class Trainer:
         self.objective, self.samples = load_objective(config), load_samples(plan)
         self.criterion = Criterion(self.objective)
         self.source = self.objective.batch_source(SourceContext(plan, self.mesh, self.samples, self.predict))
+        allow_tf32(False)  # the model's routes are tried in full fp32, and NVIDIA's images start with TF32 on
         self.blueprint = blueprint = build_blueprint(plan, self.mesh, self.criterion)
         for warning in blueprint.warnings:
             notify(warning)

@@ -71,7 +71,7 @@ def splits_exactly(build: Callable[..., Any], seq_len: int, device: torch.device
             whole = run(0)
         with attention_wrapped(join):
             logits = run(half).logits
-    except Refused:  # the weights cannot be read
+    except (Refused, torch.OutOfMemoryError):  # these say nothing of the family
         raise
     except Exception:  # a family that cannot be split may fail in any way
         return False

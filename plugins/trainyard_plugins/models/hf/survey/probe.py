@@ -111,7 +111,7 @@ class Probe:
             if route in PACKED_ROUTES:
                 return self._agrees(self._packed(route))
             return self._agrees(self._unpacked(route)) and not (route == PADDED and self._depends_on_row_length())
-        except Refused:  # the weights cannot be read
+        except (Refused, torch.OutOfMemoryError):  # these say nothing of the route
             raise
         except Exception:  # a family that cannot take a route may fail in any way
             return False
