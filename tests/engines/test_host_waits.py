@@ -35,8 +35,8 @@ def waits_and_errors(plan, plant=None):
     return waits, dict(gpu.errors)
 
 
-def assert_waits(most, *overrides):
-    for waits, errors in on_ranks(2, waits_and_errors, plan_for(*overrides)):
+def assert_waits(most, *overrides, ranks=2):
+    for waits, errors in on_ranks(ranks, waits_and_errors, plan_for(*overrides)):
         assert errors == {}
         assert sum(waits.values()) <= most, waits
 
@@ -72,6 +72,38 @@ def test_so_it_does_for_a_hugging_face_model(tmp_path, family, more):
     model = ["model=hf", f"model.path={save_model(tmp_path, family)}", "data.tokenizer=bytes", "cluster.device=cpu"]
 
     assert_waits(2, *model, *TWO, "batch.global_size=6", more)
+
+
+@pytest.mark.parametrize("offload", ["false", "true"])
+def test_so_it_does_at_stage_3_on_one_rank(offload):
+    layout = ["sharding.stage=3", f"sharding.offload_optimizer={offload}", f"sharding.offload_param={offload}"]
+
+    assert_waits(2, *SMALL, *PACKED, "batch.global_size=2", "precision=bf16", *layout, ranks=1)
+
+
+def gathers_wait_for_the_new_weights(plan):
+    with pretend_gpu() as gpu:
+        trainer = Trainer(plan)
+        trainer.step()
+        uploaded = max(index for index, (_, what, _) in enumerate(gpu.order) if what == "upload")
+        trainer.step()
+        trainer.close()
+    later_events, waiting = [], []
+    for stream, what, event in gpu.order[uploaded:]:
+        if (stream, what) == ("compute", "record"):
+            later_events.append(event)
+        elif what == "wait" and event in later_events:
+            waiting.append(stream)
+        elif what == "message" and stream != "compute":  # the next step's first gather
+            return stream in waiting
+    return None
+
+
+def test_overlapped_gathers_wait_for_the_weights_that_the_host_uploads():
+    layout = ["sharding.stage=3", "sharding.overlap=true", "sharding.offload_optimizer=true", "precision=bf16"]
+    plan = plan_for(*SMALL, *TWO, "batch.global_size=2", *layout)
+
+    assert on_ranks(2, gathers_wait_for_the_new_weights, plan) == [True, True]
 
 
 def test_expert_parallelism_adds_one_wait_for_each_layer_and_micro_batch():

@@ -1,13 +1,13 @@
 """Runs CUDA's paths on a CPU, and notes what a GPU would object to.
 
 Each storage is labelled as host or device memory; the device is spelt cpu:1. DeepSpeed is told that the device has
-streams. It cannot see races, or branches on `device.type`. Every event counts as complete, so stage 3 never has to
-hold back a host that runs ahead of its collectives.
+streams, and `order` lists what each is given. It cannot see branches on `device.type`. Every event counts as
+complete, so stage 3 never has to hold back a host that runs ahead of its collectives.
 """
 
 import traceback
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -47,6 +47,7 @@ class PretendGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits, self.errors = Counter(), Counter()
+        self.stream, self.order = "compute", []  # (stream, what, event)
 
     def note(self, table, what):
         frames = [f for f in traceback.extract_stack() if "/torch/" not in f.filename and f.filename != __file__]
@@ -57,9 +58,13 @@ class PretendGpu(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
         reads_device = any(map(is_on_device, tensors))
         reads_host = any(label_of(tensor) is HOST and tensor.ndim for tensor in tensors)
+        if op.namespace == "c10d":
+            self.order.append((self.stream, "message", None))
         if op.namespace == "c10d" and reads_host and name != "barrier":
             self.note(self.errors, f"a host tensor in {name}")
         elif name == "copy_":
+            if label_of(args[0]) is DEVICE and label_of(args[1]) is HOST:
+                self.order.append((self.stream, "upload", None))
             if {label_of(args[0]), label_of(args[1])} == {DEVICE, HOST} and not any(args[2:]):
                 self.note(self.waits, "a blocking copy_")
         elif reads_device and reads_host and op.namespace == "aten":
@@ -85,7 +90,8 @@ class PretendGpu(TorchDispatchMode):
     def to(self, tensor, *args, copy=False, **kwargs):
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         if device is None or device.type != "cpu" or (device == DEVICE) == is_on_device(tensor):
-            return PLAIN.to(tensor, *([dtype or tensor.dtype] if device == DEVICE else args), copy=copy)
+            is_meta = device is not None and device.type == "meta"
+            return PLAIN.to(tensor, *([device] if is_meta else []), dtype or tensor.dtype, copy=copy)
         is_pageable = device == DEVICE and tensor.dtype in (torch.int32, torch.int64) and not hasattr(tensor, "pinned")
         if tensor.numel() and (is_pageable or not non_blocking):
             self.note(self.waits, "a blocking copy")
@@ -130,7 +136,13 @@ def pretend_gpu():
 
         def __init__(self, *args, **kwargs):
             self.query, self.elapsed_time = lambda: True, lambda other: 1.0
-            self.wait_stream = self.wait_event = self.record = self.wait = lambda *_: None
+            self.wait_stream = self.wait = lambda *_: None
+
+        def record(self, *_):
+            gpu.order.append((gpu.stream, "record", self))
+
+        def wait_event(self, event):
+            gpu.order.append((self, "wait", event))
 
         def synchronize(self, *_):
             gpu.note(gpu.waits, "synchronize")
@@ -154,7 +166,7 @@ def pretend_gpu():
             **dict.fromkeys(names, lambda *_: str(DEVICE)),
             **dict.fromkeys(habits, lambda: False),
             **dict.fromkeys(("current_stream", "default_stream"), Stream),
-            "stream": lambda stream: nullcontext(),
+            "stream": lambda stream: mock.patch.object(gpu, "stream", stream or gpu.stream),
             "synchronize": Stream().synchronize,
             "on_accelerator": is_on_device,
         },

@@ -152,8 +152,7 @@ def _plain(draft: Draft, reason: str) -> Draft:
         draft = next((each for each in staged if gives_effect(each) and not is_refused(each)), draft)
     with suppress(Underivable):
         if draft.device == "cuda" and draft.parallel.reducing > 1 and draft.parallel.pp == 1:
-            has_uploads = draft.config.sharding.stage == 3 and draft.config.sharding.offload_optimizer
-            draft = with_choices(draft, {"sharding.overlap": not has_uploads}, reason)
+            draft = with_choices(draft, {"sharding.overlap": True}, reason)
     with suppress(Underivable):
         draft = with_choices(draft, {"batch.micro_size": draft.batch.micro_size}, reason)
     return with_choices(draft, {name: draft.config[name] for name in CHOSEN_LAYOUT_KEYS}, reason)

@@ -70,6 +70,7 @@ def _zero(draft: Draft) -> dict[str, Any]:
     }
     if sharding.stage in (1, 2):
         zero["use_multi_rank_bucket_allreduce"] = False  # each slice goes to its owner alone
+        zero["parameter_alignment"] = True
     if sharding.stage == 3:
         zero |= _stage_3(shape, degrees.tp, bucket)
         # Our engine keeps no gathered weight for backward. DeepSpeed's layer also spares O1's casts of them.

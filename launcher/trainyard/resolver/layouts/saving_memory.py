@@ -54,5 +54,4 @@ def _remedies(draft: Draft) -> Iterator[dict[str, Any]]:
     if draft.parallel.reducing > 1:
         yield from ({"sharding.stage": stage} for stage in range(config.sharding.stage + 1, 4))
     if draft.device == "cuda" and not config.sharding.offload_optimizer:
-        # At stage 3, overlapped gathers would not wait for the weights that the host uploads.
-        yield {"sharding.offload_optimizer": True} | ({"sharding.overlap": False} if config.sharding.overlap else {})
+        yield {"sharding.offload_optimizer": True}

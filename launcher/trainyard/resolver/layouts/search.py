@@ -198,15 +198,8 @@ class _Search:
     def _with_fastest_switches(self, base: Draft, values: Values) -> list[Layout]:
         """A split stream and overlap only ever save time, so they are left off only where nothing works with them."""
         degrees = base.parallel
-        sharding = base.config.sharding
-        # Stage 3's gathers run on a stream of their own, which does not wait for weights that the host uploads.
-        may_overlap = (
-            degrees.reducing > 1 and degrees.pp == 1 and not (sharding.stage == 3 and sharding.offload_optimizer)
-        )
-        sequences, overlaps = (
-            self._switch("parallel.sequence", degrees.tp > 1),
-            self._switch("sharding.overlap", may_overlap),
-        )
+        sequences = self._switch("parallel.sequence", degrees.tp > 1)
+        overlaps = self._switch("sharding.overlap", degrees.reducing > 1 and degrees.pp == 1)
         for sequence in sequences:
             chosen = {"parallel.sequence": sequence}
             if is_refused(with_values(base, chosen)):

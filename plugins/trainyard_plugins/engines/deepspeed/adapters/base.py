@@ -3,6 +3,8 @@ from torch import Tensor, nn
 
 from trainyard_plugins.state.rank_state import RankState
 
+ALIGNMENT = 16  # bytes. CUDA's grouped product and compiled blocks need each weight to start at a multiple.
+
 
 class ZeroAdapter(RankState):
     def synchronize(self) -> None:

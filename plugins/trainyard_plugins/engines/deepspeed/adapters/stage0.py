@@ -12,7 +12,7 @@ from trainyard.plan import Plan
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.base.patching import patch
-from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ALIGNMENT, ZeroAdapter
 from trainyard_plugins.state.buffers import FlatBuffer, Segment
 
 
@@ -50,17 +50,18 @@ class Stage0Adapter(ZeroAdapter):
         patch(engine, "allreduce_gradients", self._after_backward)
 
     def _flatten(self, parameters: list[nn.Parameter], axis: Axis, plan: Plan) -> None:
-        weights = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+        lengths = [each.numel() + -each.numel() % (ALIGNMENT // each.itemsize) for each in parameters]
+        weights = parameters[0].new_zeros(sum(lengths))
         gradient = torch.zeros_like(weights, dtype=DTYPES[plan.config.precision.gradients])
         limit = plan.deepspeed["zero_optimization"]["reduce_bucket_size"]
         segments, offset, bucket_start, members = [], 0, 0, []
-        for parameter in parameters:
+        for parameter, length in zip(parameters, lengths, strict=True):
             segment = Segment(parameter, 0, parameter.numel(), offset)
             segments.append(segment)
             parameter.data = segment.of(weights).view_as(parameter)
             self.views[parameter] = segment.of(gradient).view_as(parameter)
             members.append(parameter)
-            offset += segment.length
+            offset += length
             if offset - bucket_start >= limit or parameter is parameters[-1]:
                 self.buckets.append(Bucket(gradient[bucket_start:offset], axis, members))
                 bucket_start, members = offset, []

@@ -49,9 +49,8 @@ class Stage12Adapter(ZeroAdapter):
         master = zero.single_partition_of_fp32_groups[index]
         weights = zero.parallel_partitioned_bit16_groups[index][rank].detach()
         if zero.cpu_offload:
-            return FlatBuffer(
-                master.detach(), weights, segments, zero.param_buffer_of_bit16_for_cpu_offload_groups[index]
-            )
+            staging = zero.param_buffer_of_bit16_for_cpu_offload_groups[index]
+            return FlatBuffer(master.detach(), weights, segments, staging)
         if weights.dtype == torch.float32:  # DeepSpeed's second copy is not needed
             master.data = weights
             for segment in segments:
@@ -122,13 +121,8 @@ class Stage12Adapter(ZeroAdapter):
                 if identity not in arrived:  # the others were overwritten, which spares a pass that clears them all
                     gradient.zero_()
             return list(self.host_gradients.values())
-        gradients: list[Tensor] = []
-        for index, flat_buffer in enumerate(self.flat_buffers):
-            views = self.zero.averaged_gradients[index]
-            if len(views) > len(flat_buffer.segments) + 1:
-                views = [view for view in views if view.numel() and not hasattr(view, "_zero_padding")]
-            gradients += views[: len(flat_buffer.segments)]  # what follows is padding
-        return gradients
+        views = (view for index in range(len(self.flat_buffers)) for view in self.zero.averaged_gradients[index])
+        return [view for view in views if view.numel() and not hasattr(view, "_zero_padding")]
 
     def clear_gradients(self) -> None:
         zero = self.zero

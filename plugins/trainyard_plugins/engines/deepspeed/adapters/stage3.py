@@ -4,20 +4,39 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import partition_parameters
 from torch import Tensor
 
 from trainyard.plan import Plan
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.patching import patch, patched
-from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
+from trainyard_plugins.engines.deepspeed.adapters.base import ALIGNMENT, ZeroAdapter
 from trainyard_plugins.engines.deepspeed.adapters.host_overlap import HostOverlap
 from trainyard_plugins.state.buffers import FlatBuffer, Segment
+
+
+class _GatherAlone:
+    """DeepSpeed's gather on one rank leaves each weight where it lies in a flat buffer, and makes the host wait."""
+
+    start = staticmethod(partition_parameters._no_gather_coalesced)
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.handle = self.start(params)
+        for parameter in params:
+            if parameter.data_ptr() % ALIGNMENT:
+                parameter.data = parameter.data.clone()
+
+    def wait(self, **options: Any) -> None:
+        """The device waits for the stream of gathers by itself, as it does on several ranks."""
+        with patched(get_accelerator(), "resolves_data_dependency", lambda: True):
+            self.handle.wait(**options)
 
 
 class Stage3Adapter(ZeroAdapter):
     def __init__(self, engine: Any, plan: Plan, mesh: Mesh) -> None:
         self.zero, self.mesh = engine.optimizer, mesh
         self.zero.override_loss_scale(1.0)  # the loss arrives scaled
+        patch(partition_parameters, "_no_gather_coalesced", _GatherAlone, takes="params")
         sharding = plan.config.sharding
         apart = sharding.offload_optimizer != sharding.offload_param  # masters and weights on different devices
         self.flat_buffers = [self._flat_buffer(index, apart) for index in range(len(self.zero.fp16_groups))]
@@ -79,6 +98,10 @@ class Stage3Adapter(ZeroAdapter):
 
     def distribute(self) -> None:
         self.zero._partition_all_parameters()  # whatever is still gathered is out of date
+        if self.zero.reduce_and_partition_stream:  # then gathers have a stream too, and the update may be under way
+            updated = get_accelerator().Event()
+            updated.record()
+            self.zero._get_param_coordinator().wait_for_external_allgather_dependencies([updated])
         # DeepSpeed would make the host wait for the small parameters that stay whole.
         small = self.zero.persistent_parameters
         with patched(self.zero, "persistent_parameters", []):
