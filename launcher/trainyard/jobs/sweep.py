@@ -1,7 +1,6 @@
 """From a checked sweep to its results. Only the points that are unfinished are run."""
 
 import shlex
-import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -17,7 +16,7 @@ from trainyard.resolver.checker import Checker
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.folder import unique_name
 from trainyard.runs.lock import FolderLock
-from trainyard.runs.signals import on_stop_signals
+from trainyard.runs.signals import on_stop_signals, stopped_exit_code
 from trainyard.sweeps.arrays import submit_points
 from trainyard.sweeps.dispatch import Dispatcher
 from trainyard.sweeps.folder import DEFAULT_PARENT, SweepFolder
@@ -49,7 +48,7 @@ def launch_sweep(check: SweepCheck, checker: Checker, stream: TextIO, wait: bool
         with disk_errors_refused(result.dir):
             write_results(result, SweepFolder(result.dir))
     _print_ending(result, check, job.directory, stream)
-    interrupted = 128 + (signals[0] if signals else signal.SIGTERM)
+    interrupted = stopped_exit_code(signals)
     codes = {"failed": 1, "stopped": interrupted}
     return replace(result, exit_code=interrupted if signals else codes.get(result.state, 0))
 

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,7 @@ from trainyard.resolver.report import Report
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.folder import DEFAULT_PARENT, UNDER_WAY, QueuedJob, RunFolder, RunResult, unique_name
 from trainyard.runs.lock import FolderLock
-from trainyard.runs.signals import on_stop_signals
+from trainyard.runs.signals import on_stop_signals, stopped_exit_code
 from trainyard.storage import write_atomically
 
 
@@ -112,7 +111,7 @@ def _followed(job: JobHandle, signals: list[int], stream: TextIO) -> RunResult:
         step=step,
         loss=loss_at(folder, step) if job.sees_folder else status.loss,
         error=status.error,
-        exit_code=128 + (signals[0] if signals else signal.SIGTERM) if stopped else status.exit_code,
+        exit_code=stopped_exit_code(signals) if stopped else status.exit_code,
         job=status.job,
     )
 

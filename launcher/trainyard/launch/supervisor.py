@@ -19,6 +19,7 @@ from trainyard.runs.folder import RunFolder, RunResult, State
 from trainyard.runs.journal import record_of
 from trainyard.runs.lock import FolderLock
 from trainyard.runs.pauses import has_diverged
+from trainyard.runs.signals import stopped_exit_code
 
 POLL_SECONDS = 0.05
 LONGEST_PAUSE_SECONDS = 60
@@ -137,7 +138,7 @@ def _conclude(plan: Plan, folder: RunFolder, exit_code: int | None, signals: lis
     elif has_diverged(plan, folder):  # also if its weights could not be saved, as they are not finite
         state, code = "stopped", 0
     elif not exit_code or (signals and not failure and not folder.full_disk_error()):
-        state, code = "stopped", 128 + (signals[0] if signals else signal.SIGTERM)
+        state, code = "stopped", stopped_exit_code(signals)
     else:
         state, code = "failed", failure.exit_code if failure else 1
         error = failure.message if failure else f"The agent exited with code {exit_code}. See {folder.agent_log(0)}"

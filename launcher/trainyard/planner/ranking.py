@@ -48,7 +48,7 @@ def on_fewest_gpus(checker: Checker, overrides: list[str]) -> list[str]:
     draft = resolution.draft
     if device_room(draft) is None:
         raise Refused("--fewest-gpus needs the memory of a GPU. Set cluster.gpu.")
-    if any(map(_is_beyond_layout, _errors(resolution))):
+    if _fails_in_any_layout(resolution):
         raise FailsTheCheck(overrides)
     size = fewest_gpus(draft, _pinned(draft))
     if size is None:
@@ -62,13 +62,13 @@ def best_layouts(checker: Checker, overrides: list[str], top: int, to_measure: b
     found = find_layouts(draft, _pinned(draft))
     fastest = next(found, None)
     if fastest is None:
-        if any(map(_is_beyond_layout, _errors(resolution))):
+        if _fails_in_any_layout(resolution):
             raise FailsTheCheck(overrides)
         raise Refused(_why_none(draft))
     # What is wrong with the fastest is not its layout, so it is wrong with all.
     first, on_fastest = _reached(checker, overrides, draft, fastest)
     if on_fastest.errors if to_measure else _errors(on_fastest):
-        is_wrong_as_typed = any(map(_is_beyond_layout, _errors(resolution)))
+        is_wrong_as_typed = _fails_in_any_layout(resolution)
         raise FailsTheCheck(overrides if is_wrong_as_typed else merge_overrides(overrides, first.overrides))
     # The lengths of its documents may change the order, and its size the batch.
     has_layout = not resolution.errors
@@ -122,8 +122,9 @@ def _errors(resolution: Resolution) -> list[Finding]:
     return [error for error in resolution.errors if not (stands_in and error.rule == "enough-data")]
 
 
-def _is_beyond_layout(error: Finding) -> bool:
-    return error.rule != "disk-space" and {*SEARCHED_KEYS, *OFFLOAD_KEYS}.isdisjoint(error.keys)
+def _fails_in_any_layout(resolution: Resolution) -> bool:
+    layout_keys = {*SEARCHED_KEYS, *OFFLOAD_KEYS}
+    return any(error.rule != "disk-space" and layout_keys.isdisjoint(error.keys) for error in _errors(resolution))
 
 
 def _best_of_each(layouts: Iterable[Layout]) -> Iterator[Layout]:

@@ -19,7 +19,7 @@ PAIR_SEQUENCE = 512  # it must hold a prompt twice
 
 
 def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
-    """Returns overrides that make the run small, and a sentence for each thing that they scale_down."""
+    """Returns overrides that make the run small, and a sentence for each thing that they shrink."""
     # What was chosen for the real job is what must be verified.
     changes: dict[str, Any] = {
         name: draft.config[name] for name in draft.validated.chosen if draft.config.has_effect(name)

@@ -37,3 +37,8 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, old)
+
+
+def stopped_exit_code(signals: list[int]) -> int:
+    """A stop that no signal asked for, such as `trainyard cancel`, counts as SIGTERM."""
+    return 128 + (signals[0] if signals else signal.SIGTERM)

@@ -82,7 +82,8 @@ class Policy:
         return point, self.to_rung(plan)
 
     def to_rung(self, plan: Plan) -> Plan:
-        return self.halving.with_pause(plan) if self.halving else plan
+        halving = self.halving
+        return halving.with_pause(plan) if halving else plan
 
     @property
     def halving(self) -> Halving | None:

@@ -135,12 +135,8 @@ class Trainer:
                 fill([self.slices[index] for index in updater.places], kind, CheckpointSource(checkpoint, kind))
         self.steps_done, step.updates = progress["step"], progress["updates"]
         step.scaler.state = ScalerState(**progress["scaler"])
-        self.spikes, self.early_stopping = (
-            SpikeDetector(progress.get("recent")),
-            EarlyStopping(**progress.get("plateau", {})),
-        )
-        if not self.has_held_out_of(progress):
-            self.early_stopping = EarlyStopping()
+        self.spikes = SpikeDetector(progress.get("recent"))
+        self.early_stopping = EarlyStopping(**progress.get("plateau", {}) if self.has_held_out_of(progress) else {})
         self.source.skip(progress.get("skipped_batches", ()))
         self.source.restore(progress.get("source", {}))
         if step.updates:

@@ -72,9 +72,8 @@ def _export_references(submission: Submission, checker: Checker) -> None:
     validated = validate(checker.composer.compose(space.overrides_for(next(space.combinations())))[0])
     written = validated.references.get("cluster.env", {})
     for name, value in validated.config.cluster.env.items():
-        if (
-            not is_written_out(name, written) and name not in submission.variables
-        ):  # or the config would read its own result
+        # A variable that the config reads stays, or the config would read its own result.
+        if not is_written_out(name, written) and name not in submission.variables:
             os.environ[name] = value
 
 

@@ -157,9 +157,8 @@ def logits_bytes(work: Workload, share: Share) -> int:
     if not share.is_last or work.config.task.has_score_head:
         return 0
     if work.whole_logits:  # and their log-softmax, and its gradient
-        tokens = work.tokens * (
-            work.degrees.cp if may_ask_for_logits(work.config) else 1
-        )  # it may ask for those of all ranks
+        # An objective may ask for those of all cp ranks.
+        tokens = work.tokens * (work.degrees.cp if may_ask_for_logits(work.config) else 1)
         return tokens * work.shape.vocab * (3 * FP32 + work.activation_bytes % FP32)
     chunk = min(work.tokens, loss_chunk_tokens(work.vocab_rows, work.shape.hidden))
     each = FP32 * (1 + (work.shape.family == "gemma2")) + work.activation_bytes % FP32

@@ -100,7 +100,6 @@ def _layout_problems(config: Any, build: Callable[..., Any], route: str, plan: P
     if plan.route is None and mesh.tensor.size * mesh.expert.size > 1:
         with quietly(), torch.random.fork_rng(devices=[]):
             found = survey_splitting(skeleton(config), config, route)
-        for name, refusal in found.refusals(
-            config.model_type, mesh.tensor.size, mesh.expert.size, splits_stream
-        ).items():
+        refusals = found.refusals(config.model_type, mesh.tensor.size, mesh.expert.size, splits_stream)
+        for name, refusal in refusals.items():
             yield f"{refusal} Set {name}={'false' if name == 'parallel.sequence' else 1}."
