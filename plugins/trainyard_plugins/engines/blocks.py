@@ -19,7 +19,10 @@ Forward = Callable[..., Any]
 Context = Callable[[], AbstractContextManager[Any]]
 
 # Selective recomputation keeps the results of these, which are nearly all of a block's arithmetic.
-COSTLY_OPS = ("aten::mm", "aten::addmm", "aten::_grouped_mm", "trainyard::grouped_mm", "trainyard::attention")
+COSTLY_OPS = (
+    *("aten::mm", "aten::addmm", "aten::_grouped_mm"),
+    *("trainyard::products", "trainyard::grouped_mm", "trainyard::attention"),
+)
 
 
 def wrap_blocks(
@@ -93,6 +96,11 @@ class _Keeping(TorchDispatchMode):
     def __init__(self, kept: deque[_Kept]) -> None:
         super().__init__()
         self.kept = kept
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch would run the compiled formulas as their separate ops."""
+        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

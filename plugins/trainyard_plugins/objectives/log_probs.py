@@ -11,7 +11,9 @@ from torch import Tensor
 
 from trainyard.plan.shape import loss_chunk_tokens
 from trainyard_plugins.base.batch import Batch, send
-from trainyard_plugins.objectives.cross_entropy import Vocabulary, chunk_loss, counted_rows
+from trainyard_plugins.base.products import add_product, multiply
+from trainyard_plugins.objectives.cross_entropy import counted_rows
+from trainyard_plugins.objectives.softmax import Vocabulary, chunk_loss
 
 
 def output_log_probs(hidden: Tensor, weight: Tensor, batch: Batch, vocabulary: Vocabulary) -> Tensor:
@@ -35,7 +37,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.vocabulary = vocabulary
         losses = rows.new_empty(len(rows), dtype=torch.float32)
         for part in _chunks(rows, vocabulary):
-            losses[part] = chunk_loss(rows[part].mm(weight.t()).float(), targets[part], 1.0, vocabulary)[0][:, 0]
+            losses[part] = chunk_loss(multiply(rows[part], weight.T), targets[part], 1.0, vocabulary)[0][:, 0]
         return losses.neg_()
 
     @staticmethod
@@ -44,10 +46,10 @@ class _LogProbs(torch.autograd.Function):
         row_gradient = torch.empty_like(rows)
         weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for part in _chunks(rows, ctx.vocabulary):
-            logits = rows[part].mm(weight.t()).float()
-            slope = chunk_loss(logits, targets[part], -outer[part, None], ctx.vocabulary)[1].to(rows.dtype)
-            torch.mm(slope, weight, out=row_gradient[part])
+            logits = multiply(rows[part], weight.T)
+            slope = chunk_loss(logits, targets[part], -outer[part, None], ctx.vocabulary)[1]
+            row_gradient[part] = multiply(slope, weight)
             if weight_gradient is not None:
-                weight_gradient.addmm_(slope.t(), rows[part])
+                add_product(weight_gradient, slope.T, rows[part])
             del logits, slope
         return row_gradient, weight_gradient, None, None

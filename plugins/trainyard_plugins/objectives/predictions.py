@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from trainyard.plan.shape import loss_chunk_tokens
 from trainyard_plugins.base.batch import IGNORED, Batch
 from trainyard_plugins.base.collectives import spread, sum_parts
-from trainyard_plugins.objectives.cross_entropy import Vocabulary, output_loss
+from trainyard_plugins.objectives.cross_entropy import output_loss
 from trainyard_plugins.objectives.log_probs import output_log_probs
+from trainyard_plugins.objectives.softmax import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from trainyard_plugins.data.source import Preparation, SourceContext
 from trainyard_plugins.engines.autocast import Autocast
 from trainyard_plugins.engines.protocol import Engine
 from trainyard_plugins.models.build import build_blueprint
+from trainyard_plugins.models.fusion import with_fusion
 from trainyard_plugins.objectives.criterion import Criterion, Reader
 from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.objectives.tasks import load_objective
@@ -51,7 +52,8 @@ class Trainer:
         self.criterion = Criterion(self.objective)
         self.source = self.objective.batch_source(SourceContext(plan, self.mesh, self.samples, self.predict))
         allow_tf32(False)  # the model's routes are tried in full fp32, and NVIDIA's images start with TF32 on
-        self.blueprint = blueprint = build_blueprint(plan, self.mesh, self.criterion)
+        blueprint = build_blueprint(plan, self.mesh, self.criterion)
+        self.blueprint = blueprint = with_fusion(blueprint, plan, self.mesh.device)
         for warning in blueprint.warnings:
             notify(warning)
         self.checkpoints = checkpoints = starting_checkpoints(plan, blueprint, resume, self.mesh.host)

@@ -16,7 +16,7 @@ from trainyard.versions import install_command, installed
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.models.custom import TaskNetwork, build_model
 from trainyard_plugins.models.decoder.layers import Linear
-from trainyard_plugins.models.linear import Multiply, product
+from trainyard_plugins.models.linear import Multiply, linear_forward
 
 
 def with_fp8(blueprint: Blueprint, plan: Plan) -> Blueprint:
@@ -109,12 +109,8 @@ def _needs_torchao(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _convert(layer: Any, multiply: Multiply) -> None:
     layer.multiply = partial(_transposed, multiply) if stores_transposed(layer) else multiply
     if not isinstance(layer, Linear) and "forward" not in vars(layer):
-        layer.forward = partial(_forward, layer)
+        layer.forward = partial(linear_forward, layer)
 
 
 def _transposed(multiply: Multiply, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return multiply(x, weight.t(), bias)
-
-
-def _forward(layer: Any, input: Tensor) -> Tensor:
-    return product(layer, input, layer.bias)

@@ -1,16 +1,17 @@
 """A mixture of experts that drops no token, so that its result does not depend on the layout."""
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainyard.plan.shape import Shape
-from trainyard_plugins.base.collectives import exchange, spread, sum_parts
+from trainyard_plugins.base.collectives import spread, sum_parts
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.decoder.grouped import grouped_linear
 from trainyard_plugins.models.decoder.layers import Linear, Weighted
 from trainyard_plugins.models.decoder.stream import Stream
+from trainyard_plugins.models.expert_parallel import visit_experts
+from trainyard_plugins.models.fused.gate import gated
 
 
 class ExpertLinear(Weighted):
@@ -46,24 +47,10 @@ class MixtureOfExperts(nn.Module):
         shares = spread(shares, self.tp)
         by_expert = chosen.flatten().argsort(stable=True)
         rows = spread(x, self.tp).flatten(0, 1).index_select(0, by_expert // self.per_token)
-        results = self._visit(rows, visits.sum(dim=0))
+        results = visit_experts(rows, visits.sum(dim=0), self.ep, self._apply_local)
         results = results.index_select(0, by_expert.argsort()).view(*chosen.shape, -1)
         return self.stream.from_split_layers((results * shares.to(results.dtype).unsqueeze(-1)).sum(dim=2)), imbalance
 
-    def _visit(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Takes rows, sorted by expert, to the ranks that hold those experts, and brings the results back."""
-        if self.ep.size == 1:
-            return self._apply_local(rows, counts)
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts, group=self.ep.group)
-        # The layer's one wait for the device: an exchange takes its sizes from the host.
-        sent, received = torch.stack([counts, arriving]).view(2, self.ep.size, -1).sum(dim=2).tolist()
-        local = torch.arange(self.experts, device=rows.device) % (self.experts // self.ep.size)
-        by_expert = local.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        rows = exchange(rows, sent, received, self.ep).index_select(0, by_expert)
-        results = self._apply_local(rows, arriving.view(self.ep.size, -1).sum(dim=0))
-        return exchange(results.index_select(0, by_expert.argsort()), received, sent, self.ep)
-
     def _apply_local(self, rows: Tensor, counts: Tensor) -> Tensor:
         ends = counts.cumsum(0, dtype=torch.int32)
-        return self.down_proj(F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends), ends)
+        return self.down_proj(gated(self.gate_proj(rows, ends), self.up_proj(rows, ends)), ends)

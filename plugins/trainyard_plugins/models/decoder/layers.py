@@ -15,10 +15,13 @@ from trainyard_plugins.base.mesh import ALONE, Axis, Mesh
 from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents, attend
 from trainyard_plugins.models.decoder.stream import Stream
+from trainyard_plugins.models.fused.gate import gated
+from trainyard_plugins.models.fused.norm import rms_norm
+from trainyard_plugins.models.fused.rotary import rotate
 from trainyard_plugins.models.linear import product
 from trainyard_plugins.objectives.criterion import Criterion
-from trainyard_plugins.objectives.cross_entropy import Vocabulary
 from trainyard_plugins.objectives.predictions import HiddenStates, ModelOutput
+from trainyard_plugins.objectives.softmax import Vocabulary
 from trainyard_plugins.objectives.split import joined
 
 
@@ -57,7 +60,7 @@ class RMSNorm(Weighted):
         self.eps, self.sharing = eps, sharing
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.full_shape, spread(self.weight, self.sharing), self.eps)
+        return rms_norm(x, spread(self.weight, self.sharing), self.eps)
 
 
 class VocabularyParallel(Weighted):
@@ -106,7 +109,7 @@ class Score(Weighted):
 
 class Positions(NamedTuple):
     cos: Tensor
-    sin: Tensor  # negated in its first half
+    sin: Tensor
     documents: Documents
 
     @classmethod
@@ -115,10 +118,10 @@ class Positions(NamedTuple):
         position_ids = own_tokens(batch["position_ids"], context)
         angles = position_ids[:, :, None, None] * rotary_frequencies(shape, position_ids.device)
         cos, sin = angles.cos(), angles.sin()
-        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), Documents.of(batch, context))
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([sin, sin], dim=-1), Documents.of(batch, context))
 
     def rotate(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, dims=-1), self.sin).to(x.dtype)
+        return rotate(x, self.cos, self.sin)
 
 
 def rotary_frequencies(shape: Shape, device: torch.device) -> Tensor:
@@ -162,4 +165,4 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stream.to_split_layers(x)
-        return self.stream.from_split_layers(self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x)))
+        return self.stream.from_split_layers(self.down_proj(gated(self.gate_proj(x), self.up_proj(x))))

@@ -17,8 +17,8 @@ from trainyard_plugins.models.hf.attention import attention_arguments, install_a
 from trainyard_plugins.models.hf.parallel.context_parallel import balanced_over_whole_rows
 from trainyard_plugins.models.hf.unpacking import PADDING, idle_pass, padding_of, unpack
 from trainyard_plugins.objectives.criterion import Criterion
-from trainyard_plugins.objectives.cross_entropy import Vocabulary
 from trainyard_plugins.objectives.predictions import HiddenStates, ModelOutput
+from trainyard_plugins.objectives.softmax import Vocabulary
 from trainyard_plugins.objectives.split import joined
 
 

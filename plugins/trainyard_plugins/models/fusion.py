@@ -1,0 +1,49 @@
+"""Prepares a blueprint for its device: swaps fused functions in, and compiles their formulas."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from trainyard.plan import Plan
+from trainyard.units import format_some
+from trainyard_plugins.base.blueprint import Blueprint
+from trainyard_plugins.base.dtypes import DTYPES
+from trainyard_plugins.base.formulas import compile_formulas
+from trainyard_plugins.base.products import prefers_onednn
+from trainyard_plugins.models.fused.gate import GATE, GATE_GRADIENTS
+from trainyard_plugins.models.fused.norm import NORM_GRADIENTS, NORMALISE
+from trainyard_plugins.models.fused.rotary import TURN
+from trainyard_plugins.models.linear import linear_forward
+from trainyard_plugins.objectives.softmax import SLOPE, STATISTICS
+
+
+def with_fusion(blueprint: Blueprint, plan: Plan, device: torch.device) -> Blueprint:
+    config, warnings = plan.config, list(blueprint.warnings)
+    fuses_blocks = not (config.train.compile or config.precision.autocasts)
+    if config.model.is_hugging_face:
+        warnings += _swap_modules(blueprint, plan, device, fuses_blocks)
+    formulas = []
+    if not config.model.is_custom and (plan.device == "cuda" or config.train.compile):  # a CPU gains little
+        formulas += [STATISTICS, SLOPE]
+        if fuses_blocks:
+            formulas += [NORMALISE, NORM_GRADIENTS, TURN, GATE, GATE_GRADIENTS]
+    if cause := compile_formulas(formulas, device, DTYPES[config.precision.dtype]):
+        warnings.append(f"The loss and the steps between products run in torch ops, which is slower: {cause}.")
+    return replace(blueprint, warnings=warnings)
+
+
+def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_blocks: bool) -> list[str]:
+    """Only the modules in blocks: elsewhere, stage 3 gathers a weight when the module that holds it is called."""
+    from trainyard_plugins.models.hf.swaps import ADAPTERS, swap_in  # the built-in decoder needs no transformers
+
+    modules = [module for block in blueprint.blocks for module in block.modules()]
+    if prefers_onednn(device, DTYPES[plan.config.precision.dtype]):
+        for layer in modules:
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                layer.forward = partial(linear_forward, layer)  # type: ignore[method-assign]
+    declined = (swap_in(modules) if fuses_blocks else swap_in(modules, [ADAPTERS])).declined
+    if not declined:
+        return []
+    return [f"These differ from the fused forms, and keep transformers' slower code: {format_some(sorted(declined))}."]
