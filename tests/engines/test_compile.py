@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,9 +19,14 @@ COMPILED = ["train.compile=true", "optimizer=sgd", "cluster.procs_per_node=2"]
 def compare_and_count_graphs(plan):
     from torch._dynamo.utils import counters
 
+    def from_step_one(trainer, *args):  # the formulas of the loss are compiled before it
+        start(trainer, *args)
+        counters.clear()
+
     torch.compiler.reset()
-    counters.clear()
-    return compare(plan, 2), counters["stats"]["unique_graphs"]
+    start = Trainer.__init__
+    with mock.patch.object(Trainer, "__init__", from_step_one):
+        return compare(plan, 2), counters["stats"]["unique_graphs"]
 
 
 def assert_trains_like_one_plain_process(*asked, graphs):
@@ -40,6 +47,8 @@ def test_recomputed_blocks(stage):
         ("mixtral", "model=llama parallel.tp=2"),
         ("llama", "model=llama sharding.stage=3 train.recompute=selective"),
         ("qwen3_moe", "model=hf sharding.stage=3"),
+        ("mixtral", "model=llama parallel.ep=2 train.recompute=selective"),
+        ("qwen3_moe", "model=hf parallel.ep=2 sharding.stage=3 train.recompute=true"),
     ],
 )
 def test_a_block_is_one_graph_for_every_mix_of_lengths(tmp_path, family, more):

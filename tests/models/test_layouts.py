@@ -42,6 +42,18 @@ def case(family, ranks, overrides, slow=False, **changes):
         case("gpt_oss", 2, "model=hf parallel.ep=2 sharding.stage=1 train.recompute=true", slow=True),
         case("deepseek_v3", 4, f"{SEQUENCE} parallel.ep=2 sharding.stage=2", slow=True),
         case("qwen3", 4, f"{SEQUENCE} sharding.stage=3 train.recompute=true", slow=True, attention_bias=True),
+        case("qwen3_moe", 2, "model=hf parallel.ep=2 sharding.stage=3", output_router_logits=False),
+        case("deepseek_v3", 4, "model=hf parallel.ep=2 sharding.stage=3 sharding.overlap=true", slow=True),
+        case("gpt_oss", 4, "model=hf parallel.ep=2 sharding.stage=3 sharding.group_size=2", slow=True),
+        case("gemma2", 2, "model=hf parallel.pp=2", num_hidden_layers=3),  # it scales its embeddings, which are tied
+        case("gemma3_text", 2, "model=hf parallel.pp=2 sharding.stage=0 train.recompute=true", slow=True),
+        case("granite", 4, "model=hf parallel.pp=4", slow=True, num_hidden_layers=5, embedding_multiplier=3.0),
+        case("qwen3", 4, f"{SEQUENCE} parallel.pp=2", slow=True, tie_word_embeddings=True),
+        case("llama", 4, "model=hf parallel.pp=2 parallel.cp=2", slow=True),
+        case("deepseek_v3", 4, "model=hf parallel.pp=2 parallel.ep=2", slow=True, num_hidden_layers=3),
+        case("qwen3_5_text", 2, "model=hf sharding.stage=3 train.recompute=selective"),
+        case("qwen3_5_text", 2, "model=hf parallel.pp=2 train.recompute=true", slow=True),
+        case("qwen3_5_text", 2, "model=hf parallel.tp=2", slow=True),
         case("phi3", 2, SEQUENCE, slow=True),  # its plan gathers the outputs of its fused layers
         case("llama", 2, "model=llama parallel.tp=2", rope_parameters=LLAMA_31),
         case("llama", 2, "model=llama parallel.pp=2", tie_word_embeddings=True, head_dim=16),

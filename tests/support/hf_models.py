@@ -23,7 +23,16 @@ LATENT = {
     "n_group": 2,
     "topk_group": 1,
 }
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+}
 SIZES = {
+    "qwen3_5_text": LLAMA | DELTA,
     "gpt2": BLOCKS,
     "gpt_neox": BLOCKS | {"intermediate_size": 50},
     "mistral": LLAMA | {"sliding_window": 5},

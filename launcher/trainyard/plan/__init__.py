@@ -76,6 +76,7 @@ class Plan:
     chosen: dict[str, str] = field(default_factory=dict)  # the keys that the user left unset, each with its reason
     reads_weights_again: bool = False  # those at model.path, which its checkpoints do not replace
     roles_by_shape: bool = False  # the run began when every parameter of two dimensions counted as a matrix
+    quantizes_experts: bool = False  # false for a run that began when stacked experts were left out
     fallbacks: list[dict[str, Any]] = field(default_factory=list)  # layouts in ever less memory, for `in_next_layout`
 
     @property
@@ -87,6 +88,9 @@ class Plan:
     @property
     def least_vocab(self) -> int:
         return least_vocab(self.config, self.data)
+
+    def layers_of_stage(self, stage: int) -> range:
+        return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 
     def in_working_dir(self) -> chdir:
         """Enters the folder where the run's own paths start, if it is here."""

@@ -42,6 +42,8 @@ class Survey:
     embeddings: list[str] = field(default_factory=list)  # the names of the embedding and the output layer
     # The adapters of stacked experts, under PEFT's names: experts, inputs and outputs.
     stacked_layers: dict[str, list[int]] = field(default_factory=dict)
+    expert_stacks: dict[str, int] = field(default_factory=dict)  # that can be kept in 4 bits, with their sizes
+    carries_state: bool = False  # some layers do, along the sequence
     # What an average block keeps for backward in fp32 and in bf16: bytes for each token, and for each pair of tokens.
     kept: dict[str, list[float]] = field(default_factory=dict)
 
@@ -66,6 +68,10 @@ class Survey:
         return sum(map(math.prod, self.adapter_tensors(lora).values()))
 
     def quantized_parameters(self, lora: Lora) -> int:
-        """Counts what model.quantize keeps in 4 bits."""
+        """Counts the weights of linear layers that model.quantize keeps in 4 bits."""
         whole = self.whole_modules(lora)
         return sum(math.prod(widths) for layer, widths in self.linear_layers.items() if not lies_in(layer, whole))
+
+    def quantized_experts(self, lora: Lora) -> int:
+        whole = self.whole_modules(lora)
+        return sum(size for name, size in self.expert_stacks.items() if not lies_in(name, whole))

@@ -17,6 +17,7 @@ from trainyard.plan import BatchSizes, Degrees, least_vocab
 from trainyard.plan.data import PreparedData
 from trainyard.plan.families import context_length, model_shape
 from trainyard.plan.shape import BYTES_VOCAB, Shape, decoder_shape
+from trainyard.plan.survey import PACKED, ROUTES
 from trainyard.resolver.facts import Facts
 
 BYTES_PER_TOKEN = 4
@@ -248,7 +249,19 @@ class Draft:
 
     @property
     def route(self) -> str | None:
-        return self.facts.survey.route if self.facts.survey and self.config.model.is_hugging_face else None
+        """A run that resumes keeps a slower one, as the route decides its balancing loss and its dropout's draws."""
+        if not (self.facts.survey and self.facts.survey.route and self.config.model.is_hugging_face):
+            return None
+        own = self.facts.run.plan.get("route") if self.facts.run.saved_step else None
+        return max(self.facts.survey.route, own or PACKED, key=ROUTES.index)
+
+    @property
+    def quantizes_experts(self) -> bool:
+        """Adapters go on with the weights that they have learned on."""
+        parent = self.facts.init_from.plan
+        if self.facts.run.saved_step:
+            return self.facts.run.plan.get("quantizes_experts", False)
+        return parent.get("quantizes_experts", False) if parent.get("config", {}).get("lora.rank") else True
 
     @cached_property
     def adapter_parameters(self) -> int:

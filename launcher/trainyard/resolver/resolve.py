@@ -66,6 +66,7 @@ def _plan(draft: Draft) -> Plan:
         config=config,
         reads_weights_again=bool(found and config.model.pretrained and is_partial),
         roles_by_shape=draft.facts.run.plan.get("roles_by_shape", draft.facts.run.has_fixed_defaults),
+        quantizes_experts=draft.quantizes_experts,
         chosen=draft.validated.chosen,
         references=draft.validated.references,
         working_dir=draft.facts.machine.working_dir,

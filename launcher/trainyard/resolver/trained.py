@@ -41,6 +41,10 @@ def quantized_parameters(config: Config, survey: Survey | None) -> int:
     return survey.quantized_parameters(config.lora) if survey and config.model.quantize != "none" else 0
 
 
+def quantized_experts(config: Config, survey: Survey | None) -> int:
+    return survey.quantized_experts(config.lora) if survey and config.model.quantize != "none" else 0
+
+
 def trained_share(config: Config, shape: Shape | None, survey: Survey | None) -> float:
     """Returns the share of the model's parameters that model.freeze and model.train_only leave to train."""
     if not freezes(config):

@@ -41,6 +41,7 @@ class Blueprint:
     model: nn.Module | None = None  # the part of the network whose names the placements have, for converters
     warnings: Sequence[str] = ()  # for the user, about how the model will run
     split_adapters: AdapterSplitter | None = None  # cuts the adapters that `model` has got, as their layers are cut
+    keep_stage: Callable[["Blueprint"], "Blueprint"] | None = None  # cuts it for a pipeline, after the converters
     hidden_matrices: Collection[str] | None = None  # for Muon. None: those with a block's number in their names
     # For a frozen parameter that is kept in another form: from its values and the weights' dtype, to that form.
     encoders: Mapping[nn.Parameter, Callable[[Tensor, torch.dtype], Tensor]] = field(default_factory=dict)

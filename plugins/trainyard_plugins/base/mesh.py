@@ -56,6 +56,7 @@ class Mesh:
     pipe: Axis = Axis()
     expert: Axis = Axis()  # data-parallel ranks that hold different experts
     expert_data: Axis = Axis()  # and those that hold the same ones
+    expert_shards: Axis = Axis()  # those of them that lie in one group of shards
     ends: Axis = Axis()  # the first and the last stage
 
     @property
@@ -109,6 +110,7 @@ def build_mesh(degrees: Degrees, device: str) -> Mesh:
         pipe=_axis(grid, 0),
         expert=_axis(experts, 2),
         expert_data=_axis(experts, 1, even_if_alone=True) if has_experts else data,
+        expert_shards=_axis(groups.unflatten(2, (-1, degrees.ep)), 2, even_if_alone=True) if has_experts else Axis(),
         ends=_axis(grid[[0, -1]], 0) if degrees.pp > 1 else Axis(),
     )
 

@@ -32,13 +32,23 @@ def wrap_blocks(
     if (train.recompute or train.compile) and not blocks:
         raise Refused("This model has no blocks to recompute or compile. Turn train.recompute and train.compile off.")
     for block in blocks:
-        if train.compile:
+        if train.compile and train.recompute == "selective" and _has_eager_part(block):
+            # The compiler leaves out all of a checkpoint that it cannot follow to the end.
+            for part in (child for child in block.children() if list(child.parameters())):
+                wrap = recomputed if _has_eager_part(part) else compiled
+                part.forward = wrap(part.forward, train.recompute, formats)
+        elif train.compile:
             block.forward = compiled(block.forward, train.recompute, formats)
         elif train.recompute:
             block.forward = recomputed(replayed(block.forward) if replayed else block.forward, train.recompute, formats)
 
 
+def _has_eager_part(block: nn.Module) -> bool:
+    return any(getattr(module, "stays_eager", False) for module in block.modules())
+
+
 def compiled(forward: Forward, recompute: bool | str, formats: Context) -> Forward:
+    torch._dynamo.config.capture_scalar_outputs = True  # the sizes of the experts' exchange then stay in the graph
     if recompute != "selective":
         forward = torch.compile(forward)
         return recomputed(forward, recompute, formats) if recompute else forward

@@ -25,6 +25,7 @@ from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.models.build import build_blueprint
 from trainyard_plugins.models.converters.lora import adapted_layers, alpha, expert_adapters, layer_widths, trained_whole
 from trainyard_plugins.models.hf.anatomy import tied_names
+from trainyard_plugins.models.hf.parallel.experts import expert_stacks
 from trainyard_plugins.models.hf.starting_weights import starting_weights
 
 Shapes = dict[str, tuple[int, ...]]
@@ -43,7 +44,7 @@ class RunWeights:
         self.adapted = adapted_layers(model, self.lora) if self.lora.rank else {}
         self.whole = trained_whole(model, self.lora) if self.lora.rank else {}
         self.stacks = expert_adapters(model, self.lora) if self.lora.rank else {}
-        self.quantized = _quantized_layers(model, self.whole) if plan.config.model.quantize != "none" else {}
+        self.quantized = _roundings(model, self.whole, plan) if plan.config.model.quantize != "none" else {}
         if has_frozen_weights(plan.config):  # which these may hold
             self.checkpoints += map(open_named, starting_layers(plan.config.train.init_from, plan.config.run.dir))
         self.stored = LayeredWeights(self.checkpoints, self)
@@ -129,8 +130,8 @@ class RunWeights:
         if values.isnan().any():
             raise Refused(f"{name} is not a number in {self.checkpoints[0].path}. Export an earlier checkpoint.")
         path, _, leaf = name.rpartition(".")
-        if leaf == "weight" and path in self.quantized:  # the adapters have learned on top of the rounding
-            values = self.quantized[path](values)
+        if name in self.quantized:  # the adapters have learned on top of the rounding
+            values = self.quantized[name](values)
         for layer, wrapper in self.stacks.items():
             if (layer.replace(".base_layer", ""), wrapper.parameter_name) == (path, leaf):
                 return values.float() + self._change_of_stack(layer, wrapper)
@@ -152,12 +153,14 @@ class RunWeights:
         return wrapper.get_delta_weight("default")
 
 
-def _quantized_layers(model: Any, whole: Collection[str]) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Returns for each the function that rounds its weight."""
-    from trainyard_plugins.models.converters.nf4 import linear_layers, rounded  # which needs bitsandbytes
+def _roundings(model: Any, whole: Collection[str], plan: Plan) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Returns for each parameter in 4 bits the function that rounds it."""
+    from trainyard_plugins.models.converters.nf4 import linear_layers, rounded, rounded_stack  # needs bitsandbytes
 
-    layers = linear_layers(model).items()
-    return {name: partial(rounded, layer) for name, layer in layers if f"{name}.weight" not in whole}
+    found = {f"{name}.weight": partial(rounded, layer) for name, layer in linear_layers(model).items()}
+    if plan.quantizes_experts:
+        found |= {name: partial(rounded_stack, *place) for name, place in expert_stacks(model).items()}
+    return {name: rounding for name, rounding in found.items() if name not in whole}
 
 
 def _block_of(name: str) -> str:

@@ -23,4 +23,6 @@ def build_blueprint(plan: Plan, mesh: Mesh, criterion: Criterion | None = None) 
     blueprint = build(plan, mesh, criterion or Criterion(load_objective(plan.config)))
     for convert in chosen_converters(plan):
         blueprint = convert(blueprint, plan)
+    if blueprint.keep_stage:
+        blueprint = blueprint.keep_stage(blueprint)
     return blueprint if plan.roles_by_shape else with_roles(blueprint)

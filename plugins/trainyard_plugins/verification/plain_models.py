@@ -116,17 +116,22 @@ def transformers_model(plan: Plan) -> tuple[Any, dict[str, nn.Parameter]]:
     return model, {stored_name(name): parameter for name, parameter in model.named_parameters()}
 
 
-def _round_to_four_bits(model: Any) -> None:
+def _round_to_four_bits(model: Any, with_experts: bool) -> None:
     """Each frozen weight goes through bitsandbytes and back. Only the choice of layers is the run's own."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     from trainyard_plugins.models.converters.nf4 import linear_layers
+    from trainyard_plugins.models.hf.parallel.experts import expert_stacks
 
-    for layer in linear_layers(model).values():
-        if not layer.weight.requires_grad:
-            weight = layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().T
-            weight.copy_(
-                dequantize_4bit(*quantize_4bit(weight.contiguous(), compress_statistics=True, quant_type="nf4"))
+    matrices = [
+        layer.weight if isinstance(layer, nn.Linear) else layer.weight.T for layer in linear_layers(model).values()
+    ]
+    for experts, name in expert_stacks(model).values() if with_experts else ():
+        matrices += [matrix.T if experts.is_transposed else matrix for matrix in getattr(experts, name)]
+    for matrix in matrices:
+        if not matrix.requires_grad:
+            matrix.copy_(
+                dequantize_4bit(*quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4"))
             )
 
 
@@ -140,7 +145,7 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
             weights[name].detach().copy_(source.read(name, Box.whole(weights[name].shape)))
             weights[name].requires_grad_(False)
     if plan.config.model.quantize != "none":
-        _round_to_four_bits(model)
+        _round_to_four_bits(model, plan.quantizes_experts)
 
     def balancing(result: Any) -> Any:
         imbalance = getattr(result, "aux_loss", None)

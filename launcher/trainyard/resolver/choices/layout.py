@@ -116,17 +116,15 @@ def _simplest_fast(draft: Draft, layouts: Iterator[Layout]) -> Values | None:
 
 
 def _with_compilation(draft: Draft) -> Draft:
-    config = draft.config
+    config, survey = draft.config, draft.facts.survey
 
     def decided(compiles: bool, reason: str) -> Draft:
         return with_choices(draft, {"train.compile": compiles}, reason)
 
     if not draft.is_open("train.compile"):
         return draft
-    if config.model.is_hugging_face and draft.route not in PACKED_ROUTES:
+    if config.model.is_hugging_face and (draft.route not in PACKED_ROUTES or (survey and survey.carries_state)):
         return decided(False, "this model's passes vary in shape, and each would be compiled anew")
-    if config.model.quantize != "none":
-        return decided(False, "a compiled block would keep its 4-bit weights decoded")
     if config.precision.fp8 != "none" and draft.device == "cuda":
         return decided(True, "fp8 saves time only if its rounding is fused")
     saved = _seconds_saved_by_compiling(draft) * (draft.steps - draft.facts.run.saved_step)

@@ -8,12 +8,14 @@ import math
 from typing import Any
 
 from trainyard.config.settings import flatten, nest
+from trainyard.plan import Degrees
 from trainyard.plan.shape import Shape
 from trainyard.resolver.deepspeed.policy import ZERO, tuning_values
 from trainyard.resolver.draft import Draft
 
 LARGEST_BUCKET = 50_000_000  # DeepSpeed's own default of 5e8 elements is allocated whatever the model
 SMALLEST_BUCKET = 1_000_000
+LARGEST_BLOCK = 500_000_000  # that travels as one message at stages 1 and 2, which allocate two
 
 
 def deepspeed_config(draft: Draft) -> dict[str, Any]:
@@ -63,6 +65,8 @@ def _zero(draft: Draft) -> dict[str, Any]:
     if shape:
         local = math.ceil(shape.parameters / (degrees.tp * degrees.pp))
         bucket = min(LARGEST_BUCKET, max(local // 8, min(local, SMALLEST_BUCKET)))
+        if sharding.stage in (1, 2) and draft.wait_for_reduction and not draft.config.lora.rank:
+            bucket = max(bucket, min(LARGEST_BLOCK, _block(shape, degrees)))
     zero: dict[str, Any] = {
         "stage": sharding.stage,
         "overlap_comm": draft.wait_for_reduction,
@@ -72,7 +76,7 @@ def _zero(draft: Draft) -> dict[str, Any]:
         zero["use_multi_rank_bucket_allreduce"] = False  # each slice goes to its owner alone
         zero["parameter_alignment"] = True
     if sharding.stage == 3:
-        zero |= _stage_3(shape, degrees.tp, bucket)
+        zero |= _stage_3(shape, degrees, bucket)
         # Our engine keeps no gathered weight for backward. DeepSpeed's layer also spares O1's casts of them.
         zero["memory_efficient_linear"] = draft.config.precision.autocasts
     for name in ("offload_optimizer", "offload_param"):
@@ -81,13 +85,20 @@ def _zero(draft: Draft) -> dict[str, Any]:
     return zero
 
 
-def _stage_3(shape: Shape | None, tp: int, bucket: int) -> dict[str, Any]:
+def _block(shape: Shape, degrees: Degrees) -> int:
+    """Counts a rank's parameters of the largest block. tp leaves the router and the norms whole."""
+    elsewhere = shape.experts * shape.mlp_parameters * (degrees.ep - 1) // degrees.ep
+    whole = min(shape.block_parameters // 8, (shape.experts + 8) * shape.hidden)
+    return math.ceil((max(shape.block_parameters - elsewhere, whole) + whole * (degrees.tp - 1)) / degrees.tp)
+
+
+def _stage_3(shape: Shape | None, degrees: Degrees, bucket: int) -> dict[str, Any]:
     """Sizes the messages to one block, and prefetches at least the next."""
     if shape is None:
         block, live, persistent = bucket, 4 * bucket, 10_000
     else:
-        block, persistent = math.ceil(shape.block_parameters / tp), 10 * shape.hidden
-        head = math.ceil(shape.embedding_parameters / (tp if shape.family == "decoder" else 1))
+        block, persistent = _block(shape, degrees), 10 * shape.hidden
+        head = math.ceil(shape.embedding_parameters / (degrees.tp if shape.family == "decoder" else 1))
         # Just under the last two blocks and the head. With more room DeepSpeed looks on into backward while it still
         # holds the last block but one, and then never prefetches that.
         live = 2 * block + max(0, head - block // 8)

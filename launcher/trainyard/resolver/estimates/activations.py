@@ -14,13 +14,14 @@ from trainyard.resolver.estimates.workload import FP32, Share, Workload, may_ask
 TILE_COPIES = 4
 ONE_RANK = Degrees(dp=1, tp=1, pp=1, ep=1)
 PURE = {"fp32": Precision(dtype="fp32"), "bf16": Precision(dtype="bf16")}
-INNER_TENSORS = {"gpt2": 2, "gpt_neox": 2, "gpt_oss": 7}  # that an MLP keeps, where they are not 4
+INNER_TENSORS = {"gpt2": 2, "gpt_neox": 2, "gpt_oss": 7}  # that an MLP keeps, where it has no fused gate
 
 
 def _norm(work: Workload, readers: int, parts: int = 1) -> float:
     """Bytes for each element: what the norm keeps, over `parts` ranks, and its output as the next matrices keep it."""
     output = work.activation_bytes * (readers if work.precision.autocasts else 1)  # each makes its own cast
-    if work.shape.mlp_matrices == 2 or (work.on_gpu and work.is_built_in):  # one kernel, which keeps its input
+    is_fused = not work.precision.autocasts or (work.on_gpu and work.is_built_in)
+    if is_fused or work.shape.mlp_matrices == 2:  # it keeps its input
         return work.weight_bytes / parts + output
     in_fp32 = work.is_built_in or work.shape.family == "gemma2"
     for_gain = 0 if work.adapters else FP32 if in_fp32 else work.weight_bytes  # a frozen gain has no gradient
@@ -79,7 +80,7 @@ def _products(work: Workload) -> int:
 def _mlp(work: Workload) -> int:
     """Returns the bytes for each token. Routing is taken to be even."""
     shape = work.shape
-    inner = work.own_ffn * INNER_TENSORS.get(shape.family, 4) * work.activation_bytes
+    inner = work.own_ffn * INNER_TENSORS.get(shape.family, 3 + work.precision.autocasts) * work.activation_bytes
     if not shape.experts:
         return inner
     routed = (2 + work.precision.autocasts) * shape.hidden * work.activation_bytes  # each visit's input and result
@@ -162,4 +163,6 @@ def logits_bytes(work: Workload, share: Share) -> int:
         return tokens * work.shape.vocab * (3 * FP32 + work.activation_bytes % FP32)
     chunk = min(work.tokens, loss_chunk_tokens(work.vocab_rows, work.shape.hidden))
     each = FP32 * (1 + (work.shape.family == "gemma2")) + work.activation_bytes % FP32
+    if work.on_gpu or work.config.train.compile:  # the kernel works in place
+        each = work.activation_bytes
     return chunk * work.vocab_rows * each + _cast_weights(work, share.head)

@@ -1,7 +1,7 @@
 """Weights, gradients and optimizer state: the bytes that do not depend on the batch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainyard.plan.survey import NF4_BYTES
 from trainyard.resolver.estimates.muon import momentum_parameters
@@ -33,15 +33,21 @@ def moment_bytes(work: Workload) -> float:
     return MOMENT_BYTES[config.optimizer.state_dtype] if config.has_effect("optimizer.state_dtype") else FP32
 
 
+def _frozen_weights(work: Workload, share: Share) -> int:
+    """Those in 4 bits count as so many weights of the usual size."""
+    trained, ep = work.trained(share), work.degrees.ep
+    dense, experts = share.dense - (0 if work.adapters else trained.dense), share.experts - trained.experts
+    saved = (1 - NF4_BYTES / work.weight_bytes) * share.layers / work.shape.layers
+    dense -= int(saved * (work.quantized + (work.quantized_experts if ep == 1 else 0)))
+    experts -= int(saved * work.quantized_experts / ep) if ep > 1 else 0
+    held = work.shard(replace(share, dense=dense, experts=experts)) if work.sharding.stage == 3 else dense + experts
+    return held + (share.matrix if work.quantized else 0)  # one matrix, or one stack, at a time is decoded
+
+
 def state_bytes(work: Workload, share: Share) -> tuple[State, State]:
     """Returns the bytes on one rank's device, and those on the host for it."""
     sharding, trained = work.sharding, work.trained(share)
-    frozen = share.parameters if work.adapters else share.parameters - trained.parameters
-    frozen -= int(work.quantized * (1 - NF4_BYTES / work.weight_bytes))  # as so many weights of the usual size
-    if sharding.stage == 3:
-        frozen = -(-frozen // work.degrees.sharding)
-    if work.quantized:  # one matrix at a time is decoded
-        frozen += share.matrix
+    frozen = _frozen_weights(work, share)
     with_momentum = momentum_parameters(work, share)
     share = trained
     shard = work.shard(share)

@@ -17,7 +17,13 @@ from trainyard.resolver.attention import attention_kernels, has_dropout
 from trainyard.resolver.deepspeed.config import zero_settings
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.span import attended_span
-from trainyard.resolver.trained import muon_tensors, quantized_parameters, trained_share, trained_tensors
+from trainyard.resolver.trained import (
+    muon_tensors,
+    quantized_experts,
+    quantized_parameters,
+    trained_share,
+    trained_tensors,
+)
 
 FP32 = 4
 BYTES = {"fp32": FP32, "bf16": 2, "fp16": 2}
@@ -71,7 +77,8 @@ class Workload:
     precision: Precision
     sharding: Sharding
     adapters: int  # LoRA parameters. With any, nothing else is trained
-    quantized: int  # frozen parameters that are kept in 4 bits
+    quantized: int  # frozen weights of linear layers that are kept in 4 bits
+    quantized_experts: int
     trained_share: float  # of the parameters, under model.freeze and model.train_only
     cpu_has_bf16: bool = False
     moments: int  # fp32 values that the optimizer keeps for each weight
@@ -105,6 +112,7 @@ class Workload:
             sharding=config.sharding,
             adapters=draft.adapter_parameters,
             quantized=quantized_parameters(config, draft.facts.survey),
+            quantized_experts=quantized_experts(config, draft.facts.survey) if draft.quantizes_experts else 0,
             trained_share=trained_share(config, draft.shape, draft.facts.survey),
             moments=moment_count(draft),
             muon_shapes=_muon_shapes(draft),
@@ -165,9 +173,10 @@ class Workload:
     def trained(self, share: Share) -> Share:
         """The part of a share that has gradients and optimizer state."""
         if not self.adapters:
-            return replace(share, dense=round((share.dense - self.shape.counted_frozen) * self.trained_share))
-        block = self._own_adapters // share.layers
-        return replace(share, dense=self._own_adapters, experts=0, block=block, head=0, matrix=block, largest=block)
+            towers = self.shape.counted_frozen if share.is_first else 0
+            return replace(share, dense=round((share.dense - towers) * self.trained_share))
+        block, dense = self._own_adapters // self.shape.layers, self._own_adapters * share.layers // self.shape.layers
+        return replace(share, dense=dense, experts=0, block=block, head=0, matrix=block, largest=block)
 
     @cached_property
     def _own_adapters(self) -> int:
@@ -182,15 +191,21 @@ class Workload:
 
     @cached_property
     def shares(self) -> list[Share]:
-        """Lists the stages that can be the fullest or the slowest: the last, and the first of each depth."""
-        stages = {self.degrees.pp - 1, *(self.stage_layers.index(count) for count in set(self.stage_layers))}
+        """Lists the stages that can be the fullest or the slowest: the last, and the first of each build."""
+        builds = [self._kinds(stage) or count for stage, count in enumerate(self.stage_layers)]
+        stages = {self.degrees.pp - 1, *map(builds.index, builds)}
         return list(map(self.share, sorted(stages)))
+
+    def _kinds(self, stage: int) -> list[int]:
+        """Those of a Hugging Face model's blocks on a stage."""
+        first = sum(self.stage_layers[:stage])
+        return self.splitting.order[first : first + self.stage_layers[stage]] if self.splitting else []
 
     def share(self, stage: int) -> Share:
         shape, layers = self.shape, self.stage_layers[stage]
         is_first, is_last = stage == 0, stage == self.degrees.pp - 1
         if self.splitting and self.splitting.blocks and (shape.counted or self.degrees.tp * self.degrees.ep > 1):
-            return self._surveyed_share(self.splitting)
+            return self._surveyed_share(self.splitting, stage)
         multiplied = (shape.attention_parameters + shape.experts_per_token * shape.mlp_parameters) / self.degrees.tp
         if shape.counted:  # with no plan, it cannot be split
             block, head, matrix = shape.counted_block, shape.embedding_parameters, shape.counted_matrix
@@ -208,20 +223,29 @@ class Workload:
         largest = max(matrix, embedding if embeddings else 0)
         return Share(stage, layers, is_first, is_last, dense, experts, block, head, matrix, largest, multiplied)
 
-    def _surveyed_share(self, splitting: Splitting) -> Share:
+    def _surveyed_share(self, splitting: Splitting, stage: int) -> Share:
         """Adds up a Hugging Face model's blocks as its plan cuts them. What lies outside them stays whole."""
-        shape, ep = self.shape, self.degrees.ep
-        outside, dense, stacks, block, matrix = shape.parameters, 0, 0, 0, 0
-        for count, cuts in splitting.blocks:
+        shape, ep, layers = self.shape, self.degrees.ep, self.stage_layers[stage]
+        is_first, is_last = stage == 0, stage == self.degrees.pp - 1
+        dense, stacks, block, matrix = 0, 0, 0, 0
+        for kind, count in Counter(self._kinds(stage)).items():
+            cuts = splitting.blocks[kind].cuts
             own = {cut: self._own_elements(cut) for cut in cuts}
-            outside -= count * sum(cut.elements for cut in cuts)
             dense += count * sum(own[cut] for cut in cuts if not cut.is_stack)
             stacks += count * sum(own[cut] for cut in cuts if cut.is_stack)
             block, matrix = max(block, sum(own[cut] for cut in cuts)), max(matrix, *own.values(), 0)
-        multiplied = (dense + stacks * ep * shape.experts_per_token / max(splitting.experts, 1)) / shape.layers
-        experts, head = stacks if ep > 1 else 0, shape.embedding_parameters
+        multiplied = (dense + stacks * ep * shape.experts_per_token / max(splitting.experts, 1)) / layers
+        outside = shape.parameters - sum(count * cut.elements for count, cuts in splitting.blocks for cut in cuts)
+        table = shape.embedding_parameters
+        if self.degrees.pp > 1:  # the last stage has the output layer and a norm, and the first has the rest
+            before = outside - shape.hidden - (0 if shape.tied else table)
+            outside = before * is_first + (table + shape.hidden) * is_last
+        experts = stacks if ep > 1 else 0
         dense += outside + stacks - experts
-        return Share(0, shape.layers, True, True, dense, experts, block, head, matrix, max(matrix, head), multiplied)
+        largest = max(matrix, table * (is_first or is_last))
+        return Share(
+            stage, layers, is_first, is_last, dense, experts, block, table * is_last, matrix, largest, multiplied
+        )
 
     def _own_elements(self, cut: Cut) -> int:
         elements = cut.elements * self.split(cut.width) // cut.width if cut.width else cut.elements

@@ -13,7 +13,7 @@ from trainyard.plan.survey import Survey
 from trainyard.storage import content_checksum, memo_path, read_json_if_intact, remember
 from trainyard.versions import installed, recorded_versions
 
-FORMAT = 4  # raise it when the same config would get another answer
+FORMAT = 5  # raise it when the same config would get another answer
 SURVEYOR = "trainyard_plugins.models.hf.survey.answer:answer"
 MOST_SECONDS = 600
 

@@ -41,16 +41,6 @@ def degrees_fill_world(draft: Draft) -> Iterator[Problem]:
         )
 
 
-@rule("pp-model", keys=("parallel.pp", "model.kind"))
-def pp_model(draft: Draft) -> Iterator[Problem]:
-    """A pipeline needs the model as a list of layers, which a Hugging Face model does not give."""
-    if draft.config.parallel.pp > 1 and draft.config.model.is_hugging_face:
-        yield Problem(
-            "model=hf cannot be cut into pipeline stages. With Llama, Mistral or Qwen weights, model=llama can.",
-            [{"model": "llama"}, {"parallel.pp": 1}],
-        )
-
-
 @rule("pp-within-layers", keys=("parallel.pp", "model.layers"))
 def pp_within_layers(draft: Draft) -> Iterator[Problem]:
     """Each stage holds at least one block. The layers need not divide evenly."""
@@ -91,13 +81,14 @@ def _reducing_ranks(draft: Draft) -> str:
     return f"{'dp' if draft.parallel.cp == 1 else 'dp * cp'} = {draft.parallel.reducing} ranks"
 
 
-@rule("experts-zero-stage", keys=("sharding.stage", "parallel.ep"))
-def experts_zero_stage(draft: Draft) -> Iterator[Problem]:
-    """DeepSpeed's stage 3 shards every parameter over all of dp, and refuses expert groups."""
-    if draft.config.parallel.ep > 1 and draft.config.sharding.stage == 3:
-        yield Problem(
-            "Expert parallelism runs with ZeRO stages 0 to 2 only.", [{"sharding.stage": 2}, {"parallel.ep": 1}]
-        )
+@rule("ep-divides-group", keys=("parallel.ep", "sharding.group_size"))
+def ep_divides_group(draft: Draft) -> Iterator[Problem]:
+    """Each group of shards holds one whole copy of the state, and so every expert."""
+    ep, size, ranks = draft.parallel.ep, draft.parallel.sharding, draft.parallel.reducing
+    if size % ep and ranks % ep == 0:
+        larger = [{"sharding.group_size": math.lcm(size, ep)}]
+        message = f"A group of {size} ranks cannot hold the experts of ep = {ep} ranks."
+        yield Problem(message, [*larger, *lower_degrees("parallel.ep", ep, math.gcd(size, ep))])
 
 
 @rule("offload-needs-stage", keys=("sharding.stage", "sharding.offload_optimizer", "sharding.offload_param"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 from trainyard.plan.splitting import Splitting
 from trainyard.resolver.attention import has_dropout
@@ -18,7 +19,9 @@ def _splitting(draft: Draft) -> Splitting | None:
     survey = draft.facts.survey
     if not draft.config.model.is_hugging_face or survey is None or survey.shape is None:
         return None
-    return survey.splitting or Splitting(tp_problem=survey.untried, ep_problem=survey.untried)
+    return survey.splitting or Splitting(
+        tp_problem=survey.untried, ep_problem=survey.untried, pp_problem=survey.untried
+    )
 
 
 def _tp_splitting(draft: Draft) -> Splitting | None:
@@ -33,7 +36,7 @@ def _refusal(draft: Draft, splitting: Splitting | None, name: str) -> str | None
     if splitting is None:
         return None
     asked = draft.config.parallel
-    return splitting.refusals(draft.shape.family, asked.tp, asked.ep, asked.splits_stream).get(name)
+    return splitting.refusals(draft.shape.family, asked.tp, asked.ep, asked.pp, asked.splits_stream).get(name)
 
 
 @rule("tp-model", keys=("parallel.tp", "model.kind"))
@@ -121,6 +124,30 @@ def ep_divides_experts(draft: Draft) -> Iterator[Problem]:
     elif refusal := _refusal(draft, splitting, "parallel.ep"):
         fixes = [{"parallel.ep": 1}] if splitting.ep_problem else lower_degrees("parallel.ep", ep, splitting.experts)
         yield Problem(refusal, fixes, keys)
+
+
+@rule("pp-model", keys=("parallel.pp", "model.path"))
+def pp_model(draft: Draft) -> Iterator[Problem]:
+    """A Hugging Face family says in its plan what comes before its blocks and after them.
+
+    A miniature with each block on a stage of its own must give the gradients of the whole.
+    """
+    if refusal := _refusal(draft, _splitting(draft), "parallel.pp"):
+        yield Problem(f"{refusal} ZeRO stage 3 shards any model.", [{"parallel.pp": 1}])
+
+
+@rule("lora-stages", keys=("parallel.pp", "lora.targets"))
+def lora_stages(draft: Draft) -> Iterator[Problem]:
+    """DeepSpeed refuses a pipeline stage that has nothing to train."""
+    lora, survey = draft.config.lora, draft.facts.survey
+    if not (draft.config.parallel.pp > 1 and lora.rank and survey and survey.linear_layers):
+        return
+    adapted = {int(found[1]) for name in survey.adapter_tensors(lora) if (found := re.search(r"\.(\d+)\.", name))}
+    for first, stop in pairwise(accumulate(draft.stage_layers, initial=0)):
+        if adapted and adapted.isdisjoint(range(first, stop)):
+            message = f"Blocks {first} to {stop - 1} make up a pipeline stage, and none of them has an adapter."
+            yield Problem(message, [{"parallel.pp": 1}, {"lora.targets": []}])
+            return
 
 
 @rule("lora-model", keys=("lora.rank", "model.kind"))

@@ -25,7 +25,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 @rule("quantize", keys=("model.quantize", "lora.rank"))
 def quantize(draft: Draft) -> Iterator[Problem]:
     """Weights in 4 bits cannot train, so adapters do. They are rounded in blocks that run along whole rows."""
-    config, unquantized = draft.config, {"model.quantize": "none"}
+    config, survey, unquantized = draft.config, draft.facts.survey, {"model.quantize": "none"}
     if config.model.quantize == "none":
         return
     if not config.lora.rank:
@@ -46,10 +46,11 @@ def quantize(draft: Draft) -> Iterator[Problem]:
             [{"precision.fp8": "none"}, unquantized],
             ("model.quantize", "precision.fp8"),
         )
-    elif draft.facts.survey and draft.facts.survey.stacked_layers:
-        share = draft.facts.survey.quantized_parameters(config.lora) / draft.shape.parameters
+    elif survey and survey.stacked_layers and not (survey.expert_stacks and draft.quantizes_experts):
+        share = survey.quantized_parameters(config.lora) / draft.shape.parameters
+        cause = "these adapters began so" if survey.expert_stacks else "they are not two products around an activation"
         yield Problem(
-            f"Stacked experts are not quantised, as in transformers, so only {share:.0%} of this model is in 4 bits.",
+            f"The stacked experts are not quantised, as {cause}. Only {share:.0%} of this model is in 4 bits.",
             severity=NOTE,
         )
 
@@ -121,7 +122,7 @@ def lora_modules(draft: Draft) -> Iterator[Problem]:
 
 @rule("lora-experts", keys=("lora.experts", "model.path"))
 def lora_experts(draft: Draft) -> Iterator[Problem]:
-    """PEFT adapts a stack of experts by adding to the whole stack, so it can neither drop inputs nor be split."""
+    """PEFT's adapter for a stack of experts has no dropout, and its two matrices hold all experts."""
     config, survey, without = draft.config, draft.facts.survey, {"lora.experts": False}
     if not (config.lora.rank and config.lora.experts):
         return

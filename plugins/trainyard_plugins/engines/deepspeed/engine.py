@@ -18,7 +18,7 @@ from trainyard_plugins.engines.allocation import allocate
 from trainyard_plugins.engines.blocks import wrap_blocks
 from trainyard_plugins.engines.deepspeed import patches
 from trainyard_plugins.engines.deepspeed.adapters.base import ZeroAdapter
-from trainyard_plugins.engines.deepspeed.adapters.block_reduction import reduce_by_block
+from trainyard_plugins.engines.deepspeed.adapters.block_reduction import Stage3Buckets, Stage12Buckets, reduce_by_block
 from trainyard_plugins.engines.deepspeed.adapters.stage0 import Stage0Adapter
 from trainyard_plugins.engines.deepspeed.adapters.stage3 import Stage3Adapter
 from trainyard_plugins.engines.deepspeed.adapters.stage12 import Stage12Adapter
@@ -56,7 +56,9 @@ class DeepSpeedEngine(Engine):
         patches.never_divide_gradients(self.deepspeed)
         self.state: ZeroAdapter = ADAPTERS[stage](self.deepspeed, plan, mesh)
         if stage == 3:
-            reduce_by_block(self.deepspeed.optimizer, whole_blocks)
+            reduce_by_block(Stage3Buckets(self.deepspeed.optimizer), whole_blocks)
+        elif stage and plan.wait_for_reduction:
+            reduce_by_block(Stage12Buckets(self.deepspeed.optimizer), whole_blocks)
         if mesh.pipe.size > 1:
             patches.take_over_pipeline_step(self.deepspeed, self._reduce_tied)
         self.guard = None
@@ -74,6 +76,8 @@ class DeepSpeedEngine(Engine):
     def _shard(self, parameter: nn.Parameter) -> None:
         """The first parameter that stage 3 takes gains a method that takes the others."""
         first: Any = next(iter(self.placements))
+        if self.placements[parameter].split_by_ep:
+            patches.shard_among_its_holders(parameter, self.mesh)
         if parameter is not first:
             first.convert_to_zero_parameters(param_list=[parameter])
             return
@@ -102,6 +106,8 @@ class DeepSpeedEngine(Engine):
         trained: list[Any] = [parameter for parameter in self.placements if parameter.requires_grad]
         groups = [{"params": [parameter for parameter in trained if not self.placements[parameter].split_by_ep]}]
         experts = [parameter for parameter in trained if self.placements[parameter].split_by_ep]
+        if self.plan.config.sharding.stage == 3:  # which sorts them by the ranks that they are sharded over
+            return [{"params": trained}]
         if experts:
             name = patches.expert_group_name(self.mesh)
             self.module.add_module("expert_marker", patches.ExpertMarker(self.placements[experts[0]].full_shape[0]))

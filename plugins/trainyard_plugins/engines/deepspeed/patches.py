@@ -48,6 +48,12 @@ def expert_group_name(mesh: Mesh) -> str:
     return f"ep_size_{mesh.expert.size}"
 
 
+def shard_among_its_holders(experts: Any, mesh: Mesh) -> None:
+    """Marks a parameter as stage 3 marks the experts of DeepSpeed's AutoEP, whose mean is still over all ranks."""
+    experts.ds_zero_partition_process_group = mesh.expert_shards.group
+    experts.ds_zero_placement_family, experts.ds_zero_partition_group_name = "autoep_expert", expert_group_name(mesh)
+
+
 def _import_muon_uncompiled() -> None:
     """ZeRO imports Muon in its first backward. Its decorators would load torch's compiler, which takes seconds."""
     with patched(compiler, "compile", lambda: lambda function: function, takes=""):

@@ -26,6 +26,7 @@ from trainyard.versions import install_command
 from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.boxes import Box, Overlaid, Placement, TensorSource
 from trainyard_plugins.base.seeds import derive_seed
+from trainyard_plugins.models.converters.expert_adapters import multiply_apart
 from trainyard_plugins.models.hf.anatomy import stacked_experts, tied_names
 from trainyard_plugins.models.hf.architecture import parameters_on_meta
 from trainyard_plugins.models.weights.adapter_file import AdapterFile
@@ -36,6 +37,9 @@ def with_adapters(blueprint: Blueprint, plan: Plan) -> Blueprint:
     assert blueprint.model is not None
     with parameters_on_meta():
         add_adapters(blueprint.model, plan.config.lora)
+    for module in blueprint.model.modules():
+        if isinstance(module, _peft().tuners.lora.ParamWrapper):
+            multiply_apart(module)
     placements = {
         parameter: blueprint.placements.get(parameter) or Placement.whole(stored_name(name), parameter.shape)
         for name, parameter in blueprint.model.named_parameters()

@@ -12,6 +12,7 @@ from trainyard_plugins.base.dtypes import autocast_dtype
 
 ROW_BYTES = 16  # torch's kernel wants rows of a multiple of this
 FIRST_CAPABILITY = 8.0
+LEAVES_EMPTY_GROUPS = 10.0  # from Blackwell on, an expert with no token may get any gradient (pytorch issue 172439)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -32,7 +33,10 @@ def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     if left.numel() == 0:  # no token chose an expert of this rank
         return _product_shape(left, right, ends).zero_()
     if not left.is_cuda or capability(left.device) >= FIRST_CAPABILITY:
-        return F.grouped_mm(left, right, offs=ends)
+        result = F.grouped_mm(left, right, offs=ends)
+        if right.ndim == 2 and left.is_cuda and capability(left.device) >= LEAVES_EMPTY_GROUPS:
+            result.masked_fill_((ends.diff(prepend=ends[:1] * 0) == 0)[:, None, None], 0)
+        return result
     cuts = ends[:-1].tolist()
     if right.ndim == 3:
         return torch.cat([rows @ weight for rows, weight in zip(left.tensor_split(cuts), right, strict=True)])
@@ -45,9 +49,11 @@ def _product_shape(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(*groups, left.shape[0], right.shape[-1])
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
     rows, weights, ends = ctx.saved_tensors
     gradient, product = gradient.contiguous(), torch.ops.trainyard.grouped_mm
+    if not ctx.needs_input_grad[1]:
+        return product(gradient, weights.mT, ends), None, None
     return product(gradient, weights.mT, ends), product(gradient.T, rows, ends).mT, None
 
 

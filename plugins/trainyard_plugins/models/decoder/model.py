@@ -103,9 +103,7 @@ def _source(plan: Plan, full_shapes: dict[str, tuple[int, ...]]) -> TensorSource
 def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
     shape = plan.shape
     assert shape is not None
-    counts = plan.stage_layers if mesh.pipe.size > 1 else [shape.layers]
-    first = sum(counts[: mesh.pipe.rank])
-    layers = range(first, first + counts[mesh.pipe.rank])
+    layers = plan.layers_of_stage(mesh.pipe.rank) if mesh.pipe.size > 1 else range(shape.layers)
     network = Decoder(shape, mesh, layers, plan.config, criterion)
     is_tied = shape.tied and not plan.config.task.has_score_head
     head = SCORE if plan.config.task.has_score_head else EMBEDDING if is_tied else OUTPUT

@@ -19,6 +19,7 @@ from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.base.patching import patch
 from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents, attend, kernels_used
+from trainyard_plugins.models.hf.state import mixers_in_blocks
 
 NAME = "trainyard"
 _POSITIONS = ("position_ids", "cache_position")  # which have done their work before attention is called
@@ -29,7 +30,7 @@ def install_attention(model: Any) -> Collection[str]:
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _window)
     model.set_attn_implementation(NAME)
-    if model.config.get_text_config()._attn_implementation != NAME:
+    if model.config.get_text_config()._attn_implementation != NAME and not mixers_in_blocks(model):  # Mamba has none
         raise NotImplementedError("this family has an attention of its own")
     return kernels_used
 
@@ -72,7 +73,8 @@ def masks_checked() -> Iterator[None]:
         queries, first = torch.cat([keys[:1], keys[-2:]])[:, None], keys[0]
         window = _window(**options)
         ours = (keys <= queries) & (keys > queries - (window or kv_length))
-        if (mask_function(first, first, queries, keys) != ours).any():
+        # Qwen2-MoE asks for a mask with a window of 0, which no layer uses.
+        if window != 0 and (mask_function(first, first, queries, keys) != ours).any():
             raise NotImplementedError("this family has a mask of its own")
         return window
 

@@ -1,6 +1,8 @@
 """Any causal language model of transformers."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from trainyard.plan import Plan
 from trainyard.plan.survey import EAGER, PACKED, PACKED_ROUTES, ROUTES, WHOLE_LOGITS
 from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder, persistent_buffers
 from trainyard_plugins.base.boxes import Box, TensorSource
+from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.models.hf.anatomy import runs_every_layer, text_blocks
 from trainyard_plugins.models.hf.architecture import skeleton
@@ -17,7 +20,9 @@ from trainyard_plugins.models.hf.classifier import classifier_skeleton, score_ev
 from trainyard_plugins.models.hf.networks import network_for
 from trainyard_plugins.models.hf.parallel.context_parallel import splits_exactly
 from trainyard_plugins.models.hf.parallel.splitting import split_model
+from trainyard_plugins.models.hf.parallel.stages import Stage
 from trainyard_plugins.models.hf.starting_weights import starting_config, starting_weights
+from trainyard_plugins.models.hf.state import classes_with_bounds, mixers_in_blocks
 from trainyard_plugins.models.hf.survey.probe import Probe, first_line, quietly
 from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
 from trainyard_plugins.models.hf.survey.streaming import stream_weights
@@ -36,11 +41,20 @@ def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
         score_every_token(_fill_buffers(model, source))
     else:
         model = _fill_buffers(skeleton(config, **options), source)
+    takes_bounds = _agreed_kernels(model, source, plan, mesh) if route in PACKED_ROUTES else {}
     placements, split_adapters = split_model(model, mesh, plan.config.parallel.sequence)
     in_step = mesh.host_data if plan.config.sharding.stage == 3 or mesh.expert.size > 1 else Axis()
     has_no_logits = plan.config.task.has_score_head and route == PACKED  # so there are none to form in chunks
-    network = network_for(WHOLE_LOGITS if has_no_logits else route, model, criterion, in_step, context=mesh.context)
-    warnings = []
+    with_bounds = [kind for kind, takes in takes_bounds.items() if takes]
+    network = network_for(
+        WHOLE_LOGITS if has_no_logits else route, model, criterion, in_step, mesh.context, with_bounds
+    )
+    warnings = [
+        f"{kind} runs once for each length of document, which is slower: its kernels are missing here, or do not keep "
+        "packed documents apart. transformers takes them from flash-linear-attention, causal-conv1d and mamba-ssm."
+        for kind, takes in takes_bounds.items()
+        if not takes
+    ]
     if plan.route not in (None, route):
         warnings.append(
             f"With these weights and data.seq_len, the {plan.route} route does not give what the model computes for "
@@ -58,7 +72,27 @@ def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
         model=model,
         warnings=warnings,
         split_adapters=split_adapters,
+        keep_stage=partial(_one_stage, plan.layers_of_stage(mesh.pipe.rank)) if mesh.pipe.size > 1 else None,
     )
+
+
+def _one_stage(layers: range, whole: Blueprint) -> Blueprint:
+    network: Any = whole.network
+    network.stage = stage = Stage(whole.model, layers)
+    holders = [network] if stage.is_first else stage.blocks  # a checkpoint takes each buffer from one stage
+    held = {buffer for module in holders for buffer in module.buffers()}
+    buffers = {name: buffer for name, buffer in whole.buffers.items() if buffer in held}
+    return replace(whole, placements=stage.own(whole.model, whole.placements), blocks=stage.blocks, buffers=buffers)
+
+
+def _agreed_kernels(model: Any, source: TensorSource, plan: Plan, mesh: Mesh) -> dict[str, bool]:
+    """The first rank tries the kernels of the layers that carry a state. Only GPUs have any."""
+    if not (mesh.device.type == "cuda" and mixers_in_blocks(model)):
+        return {}
+    with quietly():
+        dtype = DTYPES[plan.config.precision.dtype]
+        found = classes_with_bounds(model, source, mesh.device, dtype) if mesh.world.rank == 0 else None
+    return mesh.host_world.gather(found)[0]
 
 
 def _fill_buffers(model: Any, source: TensorSource) -> Any:
@@ -97,9 +131,11 @@ def _layout_problems(config: Any, build: Callable[..., Any], route: str, plan: P
         yield "With these weights and data.seq_len, the model cannot run on a part of each row. Set parallel.cp=1."
     if splits_stream and not is_packed:
         yield f"The model takes the {route} route, whose rows have any length. Set parallel.sequence=false."
-    if plan.route is None and mesh.tensor.size * mesh.expert.size > 1:
+    if mesh.pipe.size > 1 and not is_packed:
+        yield f"The model takes the {route} route, whose rows have any length. Set parallel.pp=1."
+    if plan.route is None and mesh.tensor.size * mesh.expert.size * mesh.pipe.size > 1:
         with quietly(), torch.random.fork_rng(devices=[]):
             found = survey_splitting(skeleton(config), config, route)
-        refusals = found.refusals(config.model_type, mesh.tensor.size, mesh.expert.size, splits_stream)
+        refusals = found.refusals(config.model_type, mesh.tensor.size, mesh.expert.size, mesh.pipe.size, splits_stream)
         for name, refusal in refusals.items():
             yield f"{refusal} Set {name}={'false' if name == 'parallel.sequence' else 1}."

@@ -1,5 +1,6 @@
 """How a transformers model is run on a packed batch."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.hf.attention import attention_arguments, install_attention, keep_own_attention
 from trainyard_plugins.models.hf.parallel.context_parallel import balanced_over_whole_rows
+from trainyard_plugins.models.hf.parallel.stages import Stage
+from trainyard_plugins.models.hf.state import Separation, StateReset
 from trainyard_plugins.models.hf.unpacking import PADDING, idle_pass, padding_of, unpack
 from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.predictions import HiddenStates, ModelOutput
@@ -22,10 +25,17 @@ from trainyard_plugins.objectives.softmax import Vocabulary
 from trainyard_plugins.objectives.split import joined
 
 
-def network_for(route: str, model: Any, criterion: Criterion, in_step: Axis = ALONE, context: Axis = ALONE) -> Any:
+def network_for(
+    route: str,
+    model: Any,
+    criterion: Criterion,
+    in_step: Axis = ALONE,
+    context: Axis = ALONE,
+    with_bounds: Collection[str] = (),
+) -> Any:
     """The ranks of `in_step` must all run the model equally often. Those of `context` share each packed row."""
     if route in PACKED_ROUTES:
-        return (ChunkedNetwork if route == PACKED else PackedNetwork)(model, criterion, context)
+        return (ChunkedNetwork if route == PACKED else PackedNetwork)(model, criterion, context, with_bounds)
     return UnpackedNetwork(model, criterion, in_step, pads=route == PADDED)
 
 
@@ -34,7 +44,7 @@ def output_vocabulary(model: Any) -> Vocabulary:
     return Vocabulary(model.get_output_embeddings().out_features, softcap=softcap)
 
 
-def _balancing_weight(model: Any) -> float:
+def balancing_weight(model: Any) -> float:
     """Returns 0 for a model that gives no balancing loss."""
     settings = model.config.get_text_config()
     return getattr(settings, "router_aux_loss_coef", 0.0) if getattr(settings, "output_router_logits", False) else 0.0
@@ -43,11 +53,12 @@ def _balancing_weight(model: Any) -> float:
 class PackedNetwork(nn.Module):
     """Documents stay packed, and go through our attention function."""
 
-    def __init__(self, model: Any, criterion: Criterion, context: Axis = ALONE) -> None:
+    def __init__(self, model: Any, criterion: Criterion, context: Axis, with_bounds: Collection[str]) -> None:
         super().__init__()
-        self.context = context
+        self.context, self.state = context, StateReset(model, with_bounds)
+        self.stage: Stage | None = None  # set once the model has been cut for a pipeline
         self.model, self.criterion, self.attention = model, criterion, install_attention(model)
-        self.balancing_weight = _balancing_weight(model)
+        self.balancing_weight = balancing_weight(model)
         fuse_gelu(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
@@ -57,9 +68,15 @@ class PackedNetwork(nn.Module):
             needed = self.criterion.objective.needed_tokens(on_host(batch))
             real = send(~padding_of(on_host(placed)["position_ids"], needed), tokens.device)
         own, positions = (own_tokens(rows, self.context).contiguous() for rows in (tokens, placed["position_ids"]))
-        inputs = {"input_ids": own, "position_ids": positions, "use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": own, "position_ids": positions, "use_cache": False}
+        inputs |= attention_arguments(placed, real, self.context)
+        self.state.separation = Separation(inputs["documents"], own.shape)
+        if self.stage:
+            inputs = self.stage.starting_from(incoming, inputs)
+            if not self.stage.is_last:
+                return Output(self.stage.result_of(self.model, inputs), None)
         with balanced_over_whole_rows(self.model, real, self.context):
-            result, loss = self._run(inputs | attention_arguments(placed, real, self.context), batch, loss_weight)
+            result, loss = self._run(inputs, batch, loss_weight)
         count = self.criterion.objective.count(on_host(batch)) if self.balancing_weight and self.training else 0
         if count and getattr(result, "aux_loss", None) is not None:
             loss = loss + result.aux_loss * (self.balancing_weight * count)
@@ -81,8 +98,8 @@ class _Catcher(nn.Module):
 class ChunkedNetwork(PackedNetwork):
     """The logits never exist whole."""
 
-    def __init__(self, model: Any, criterion: Criterion, context: Axis = ALONE) -> None:
-        super().__init__(model, criterion, context)
+    def __init__(self, model: Any, criterion: Criterion, context: Axis, with_bounds: Collection[str]) -> None:
+        super().__init__(model, criterion, context, with_bounds)
         head = model.get_output_embeddings()
         self.head_name = next(name for name, module in model.named_modules() if module is head)
         # The loss is the layer's own forward, so that ZeRO stage 3 gathers its weight.
@@ -108,13 +125,13 @@ class UnpackedNetwork(nn.Module):
     def __init__(self, model: Any, criterion: Criterion, in_step: Axis, pads: bool) -> None:
         super().__init__()
         self.model, self.criterion, self.in_step, self.pads = model, criterion, in_step, pads
-        self.attention, self.balancing_weight = keep_own_attention(model), _balancing_weight(model)
+        self.attention, self.balancing_weight = keep_own_attention(model), balancing_weight(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
         tokens, needed = self.criterion.objective.inputs(batch), self.criterion.objective.needed_tokens(on_host(batch))
         # A balancing loss would count the padding, so such a model sees no row but the document's own.
         documents = Documents.of(with_positions(batch, tokens))
-        passes = unpack(documents, needed, self.pads, one_by_one=bool(self.balancing_weight))
+        passes = unpack(documents, needed, shortest=0.0 if self.pads else 1.0, one_by_one=bool(self.balancing_weight))
         most = max(1, *self.in_step.gather(len(passes)))
         while len(passes) < most:
             passes.append(idle_pass())

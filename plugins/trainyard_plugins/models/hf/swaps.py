@@ -104,7 +104,7 @@ def _norm(module: Any) -> bool | None:
     return _first_that_agrees(other, "forward", forms, _tokens(width), module)
 
 
-def _normalised(eps: float, offset: float, module: Any, hidden_states: Tensor) -> Tensor:
+def _normalised(eps: Any, offset: float, module: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, module.weight, eps, offset)
 
 
@@ -155,7 +155,10 @@ def _rotary(attention: Any) -> bool | None:
 @cache
 def _checked_rotary(own: Any) -> Callable[..., Any] | None:
     """A family's function takes the queries and the keys, or one of them. It may turn only a part of each head."""
-    forms = {"q k cos sin unsqueeze_dim": (_rotate_both, (6, 3)), "x cos sin unsqueeze_dim": (_rotate_one, (6,))}
+    forms: dict[str, Any] = {
+        "q k cos sin unsqueeze_dim": (_rotate_both, (6, 3)),
+        "x cos sin unsqueeze_dim": (_rotate_one, (6,)),
+    }
     parameters = inspect.signature(own).parameters if callable(own) else {}
     if " ".join(parameters) not in forms:
         return None

@@ -12,10 +12,10 @@ from trainyard_plugins.models.attention import Documents
 PADDING = -1
 
 
-def unpack(documents: Documents, needed: Tensor, pads: bool = True, one_by_one: bool = False) -> list[Tensor]:
+def unpack(documents: Documents, needed: Tensor, shortest: float = 0.0, one_by_one: bool = False) -> list[Tensor]:
     """Returns the rows of each pass, as the places of their tokens in the flattened batch.
 
-    A pass has documents of like length or, unless it `pads`, of one length. It is no larger than the packed batch.
+    A pass has documents of like length, down to `shortest` times its longest. It is no larger than the packed batch.
     A document with no `needed` token is left out.
     """
     is_needed = needed.flatten()
@@ -24,8 +24,7 @@ def unpack(documents: Documents, needed: Tensor, pads: bool = True, one_by_one: 
     passes = []
     while waiting:
         rows = 1 if one_by_one else len(is_needed) // len(waiting[0])
-        if not pads:
-            rows = sum(len(document) == len(waiting[0]) for document in waiting[:rows])
+        rows = sum(len(document) >= shortest * len(waiting[0]) for document in waiting[:rows])
         passes.append(pad_sequence(waiting[:rows], batch_first=True, padding_value=PADDING))
         del waiting[:rows]
     return passes

@@ -26,11 +26,11 @@ class HostOverlap:
         self._epilogue = patch(zero, "independent_gradient_partition_epilogue", self._end_pass)
 
     def _start(self, parameters: Sequence[Any], dtype: torch.dtype) -> list[Reduction]:
-        return [Reduction(self._parts(parameter, dtype), self.group) for parameter in parameters]
+        return [Reduction(self._parts(parameter, dtype), parameter.ds_process_group) for parameter in parameters]
 
     def _parts(self, parameter: Any, dtype: torch.dtype) -> list[Tensor]:
-        ranks, size = self.group.size(), parameter.partition_numel()
-        mean_share = parameter.grad.reshape(-1).to(dtype).div_(ranks)
+        ranks, size = parameter.ds_process_group.size(), parameter.partition_numel()
+        mean_share = parameter.grad.reshape(-1).to(dtype).div_(self.group.size())
         return [mean_share[rank * size : (rank + 1) * size] for rank in range(ranks)]
 
     def _store_later(self, parameters: Sequence[Any], reductions: Sequence[Reduction]) -> None:

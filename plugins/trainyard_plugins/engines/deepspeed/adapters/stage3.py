@@ -62,7 +62,7 @@ class Stage3Adapter(ZeroAdapter):
         segments, offset = [], 0
         for parameter in self.zero.fp16_groups[index]:
             size = parameter.partition_numel()
-            start = size * self.mesh.shards.rank
+            start = size * parameter.ds_zero_partition_rank
             if (length := min(size, parameter.ds_numel - start)) > 0:
                 segments.append(Segment(parameter, start, length, offset))
             offset += size

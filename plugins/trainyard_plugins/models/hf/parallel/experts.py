@@ -1,16 +1,18 @@
 """A transformers model's stacked experts, shared out over ep and cut along their inner width by tp."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainyard_plugins.base.blueprint import Placements
 from trainyard_plugins.base.collectives import spread, sum_parts
-from trainyard_plugins.base.mesh import Axis
+from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.models.decoder.grouped import grouped_linear
 from trainyard_plugins.models.expert_parallel import visit_experts
+from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.parallel.cutting import cut, halves
 
 _KNOWN = {f"{name}{end}" for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")}
@@ -19,6 +21,19 @@ _KNOWN = {f"{name}{end}" for name in ("gate_up_proj", "up_proj", "down_proj") fo
 def is_standard(experts: Any) -> bool:
     """Says whether the module is two products around a gate, and describes itself to transformers' kernels."""
     return hasattr(experts, "has_gate") and {name for name, _ in experts.named_parameters()} <= _KNOWN
+
+
+def expert_stacks(model: Any) -> dict[str, tuple[Any, str]]:
+    """Returns the stacks of matrices that `run_grouped` can take, by name: each with its module, and its name there."""
+    modules = ((path, module) for path, module in model.named_modules() if "has_gate" in vars(module))
+    in_blocks = {module for block in text_blocks(model) for module in block.modules()}
+    return {
+        f"{path}.{name}": (experts, name)
+        for path, experts in modules
+        if experts in in_blocks and is_standard(experts)
+        for name, stack in experts.named_parameters()
+        if stack.ndim == 3
+    }
 
 
 def inner_width(experts: Any) -> int:
@@ -46,7 +61,22 @@ def split_experts(experts: Any, placements: Placements, ep: Axis, tp: Axis) -> N
         for name in first_names:
             cut(placements, getattr(experts, name), outputs, tp)
         cut(placements, experts.down_proj, inputs, tp)
+    run_grouped(experts, first_names, ep, tp)
+
+
+def run_grouped(experts: Any, first_names: Sequence[str] = (), ep: Axis = ALONE, tp: Axis = ALONE) -> None:
+    """Gives the module our forward, once. A converter may then replace each of its `products`."""
+    if hasattr(experts, "products"):
+        return
+    first_names = first_names or ["gate_up_proj" if experts.has_gate else "up_proj"]
+    experts.products = {name: partial(_product, experts, name) for name in (*first_names, "down_proj")}
+    experts.added_products = {}  # of adapters
     experts.forward = partial(_forward, partial(_apply_local, experts, first_names), len(experts.down_proj), ep, tp)
+
+
+def _product(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    weight = getattr(experts, name)
+    return grouped_linear(rows, weight.mT if experts.is_transposed else weight, ends)
 
 
 def _forward(apply_local: Any, local_experts: int, ep: Axis, tp: Axis, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -60,12 +90,13 @@ def _forward(apply_local: Any, local_experts: int, ep: Axis, tp: Axis, *args: Te
     return sum_parts(weighted.sum(dim=1), tp).to(tokens.dtype)
 
 
-def _apply_local(experts: Any, first_names: list[str], rows: Tensor, counts: Tensor) -> Tensor:
+def _apply_local(experts: Any, first_names: Sequence[str], rows: Tensor, counts: Tensor) -> Tensor:
     ends = counts.cumsum(0, dtype=torch.int32)
 
     def linear(x: Tensor, name: str) -> Tensor:
-        weight: nn.Parameter = getattr(experts, name)
-        result = grouped_linear(x, weight.mT if experts.is_transposed else weight, ends)
+        result = experts.products[name](x, ends)
+        if name in experts.added_products:
+            result = result + experts.added_products[name](x, ends)
         if not experts.has_bias:
             return result
         bias = getattr(experts, f"{name}_bias").to(result.dtype)

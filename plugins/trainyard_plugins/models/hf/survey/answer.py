@@ -27,8 +27,10 @@ from trainyard_plugins.models.hf.architecture import (
 )
 from trainyard_plugins.models.hf.classifier import has_plain_classifier
 from trainyard_plugins.models.hf.parallel.context_parallel import splits_exactly
+from trainyard_plugins.models.hf.parallel.experts import expert_stacks
 from trainyard_plugins.models.hf.published_weights import PublishedWeights
 from trainyard_plugins.models.hf.starting_weights import weights_from_files
+from trainyard_plugins.models.hf.state import mixers_in_blocks
 from trainyard_plugins.models.hf.survey.kept import kept_bytes
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures, with_vocabulary
 from trainyard_plugins.models.hf.survey.probe import Probe, first_line, quietly
@@ -80,6 +82,8 @@ def survey(config: Any) -> Survey:
         aliases=tied_names(model),
         embeddings=[name for name, module in model.named_modules() if module in embeddings],
         stacked_layers=_stacked_layers(model) if layers else {},
+        expert_stacks={name: model.get_parameter(name).numel() for name in expert_stacks(model)},
+        carries_state=bool(mixers_in_blocks(model)),
         has_classifier=has_plain_classifier(model, config),
     )
     is_small = shape.parameters <= SMALL_PARAMETERS

@@ -23,6 +23,7 @@ from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.architecture import from_config, text_settings
 from trainyard_plugins.models.hf.attention import install_attention
 from trainyard_plugins.models.hf.networks import fuse_gelu
+from trainyard_plugins.models.hf.swaps import swap_in
 
 TOKENS = 64
 
@@ -40,6 +41,7 @@ def kept_bytes(config: Any, route: str) -> dict[str, list[float]]:
         with suppress(Exception):  # such a family may fail in any way
             with torch.device("meta"):
                 model = from_config(config, **({"attn_implementation": "eager"} if route == EAGER else {})).eval()
+            swap_in(model.modules())
             with FakeTensorMode(allow_non_fake_inputs=True), _GroupedProducts():
                 return _measure(_Meter(model, route, kind_of), text_settings(config))
     return {}

@@ -13,8 +13,10 @@ from trainyard.plan.splitting import BlockKind, Cut, Splitting
 from trainyard.plan.survey import PACKED_ROUTES
 from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.architecture import text_settings
+from trainyard_plugins.models.hf.networks import balancing_weight
 from trainyard_plugins.models.hf.parallel.experts import inner_width, is_standard
 from trainyard_plugins.models.hf.parallel.split_plan import COLUMNS, CUT_DIMENSION, ROWS, SplitPlan, parent, read_plan
+from trainyard_plugins.models.hf.parallel.stages import ends
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures
 from trainyard_plugins.models.hf.survey.probe import first_line
 from trainyard_plugins.models.hf.survey.split_trial import SplitTrial
@@ -25,9 +27,9 @@ _ATTENTION_HEADS = re.compile(r"(?!.*(linear|mamba|index))(.*(attention|key_valu
 def survey_splitting(model: Any, config: Any, route: str) -> Splitting:
     """`model` is the whole one of `config`, on the meta device."""
     plan = read_plan(model)
-    found = _sizes(model, plan)
+    found = replace(_sizes(model, plan), pp_problem=_pipeline_problem(model, route))
     tries_tp, tries_ep = not found.tp_problem and found.tp_divides != 1, not found.ep_problem and found.experts > 1
-    if not (tries_tp or tries_ep):
+    if not (tries_tp or tries_ep) and found.pp_problem:
         return found
     tp = _least_factor(found.tp_divides) if tries_tp else 1
     cause = "no small model of its build could be made"
@@ -42,9 +44,22 @@ def survey_splitting(model: Any, config: Any, route: str) -> Splitting:
         if tries_ep:
             problem = trial.expert_parallel(_least_factor(_expert_count(trial.model, read_plan(trial.model))))
             found = replace(found, ep_problem=_of_miniature(problem))
-        return found
+        return replace(found, pp_problem=found.pp_problem or _of_miniature(trial.pipeline()))
     untried = f"its plan could not be tried on a miniature: {cause}"
-    return replace(found, tp_problem=found.tp_problem or untried, ep_problem=found.ep_problem or untried)
+    tp_problem, ep_problem = found.tp_problem or untried, found.ep_problem or untried
+    return replace(found, tp_problem=tp_problem, ep_problem=ep_problem, pp_problem=found.pp_problem or untried)
+
+
+def _pipeline_problem(model: Any, route: str) -> str | None:
+    if route not in PACKED_ROUTES:
+        return f"it takes the {route} route, whose rows have any length"
+    if balancing_weight(model):
+        return "its config sets output_router_logits, and that balancing loss is taken over all blocks at once"
+    try:
+        ends(model)
+    except NotImplementedError as error:
+        return str(error)
+    return None
 
 
 def _with_tp_tried(found: Splitting, trial: SplitTrial) -> Splitting:
@@ -90,6 +105,8 @@ def _sizes(model: Any, plan: SplitPlan) -> Splitting:
         if parent(name) in attentions or style not in (COLUMNS, ROWS)
     ]
     heads = _head_counts(text_settings(model.config)) if attentions else ()
+    blocks = _cuts_of_blocks(model, plan, widths)
+    kinds = Counter(blocks)
     return Splitting(
         tp_problem=tp_problem,
         ep_problem=ep_problem,
@@ -99,7 +116,8 @@ def _sizes(model: Any, plan: SplitPlan) -> Splitting:
         splits_mlp=len(attentions) < len(plan.regions)
         or any(inner_width(model.get_submodule(n)) for n in plan.experts),
         cut_dimensions={name: CUT_DIMENSION[style] for name, style in plan.layers.items()},
-        blocks=_block_kinds(model, plan, widths),
+        blocks=[BlockKind(count, list(cuts)) for cuts, count in kinds.items()],
+        order=[list(kinds).index(cuts) for cuts in blocks],
     )
 
 
@@ -112,7 +130,7 @@ def _head_counts(settings: Mapping[Any, Any]) -> Iterator[int]:
             yield from (count for count in (value if isinstance(value, list) else [value]) if type(count) is int)
 
 
-def _block_kinds(model: Any, plan: SplitPlan, layer_widths: Mapping[str, int]) -> list[BlockKind]:
+def _cuts_of_blocks(model: Any, plan: SplitPlan, layer_widths: Mapping[str, int]) -> list[tuple[Cut, ...]]:
     widths: dict[nn.Parameter, int] = {vector: len(vector) for vector in map(model.get_parameter, plan.vectors)}
     for name, width in layer_widths.items():
         layer = model.get_submodule(name)
@@ -121,8 +139,7 @@ def _block_kinds(model: Any, plan: SplitPlan, layer_widths: Mapping[str, int]) -
     for experts in map(model.get_submodule, plan.experts):
         stacks.update(experts.parameters())
         widths |= dict.fromkeys(experts.parameters(), inner_width(experts))
-    kinds = Counter(
+    return [
         tuple(Cut(tensor.numel(), widths.get(tensor, 0), tensor in stacks) for tensor in block.parameters())
         for block in text_blocks(model)
-    )
-    return [BlockKind(count, list(cuts)) for cuts, count in kinds.items()]
+    ]

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from trainyard_plugins.base.blueprint import Placements, whole_placements
 from trainyard_plugins.base.mesh import Mesh
+from trainyard_plugins.models.hf.anatomy import text_blocks
 from trainyard_plugins.models.hf.architecture import from_config
 from trainyard_plugins.models.hf.networks import network_for
 from trainyard_plugins.models.hf.parallel.splitting import split_model
+from trainyard_plugins.models.hf.parallel.stages import Stage
 from trainyard_plugins.models.hf.survey.probe import FIRST_TOKEN, TOKENS, first_line
 from trainyard_plugins.models.hf.survey.thread_ranks import ThreadRanks
 from trainyard_plugins.objectives.criterion import Criterion
@@ -50,6 +52,37 @@ class SplitTrial:
         ranks = ThreadRanks(ep)
         return self._problem(ranks, [Mesh(expert=axis) for axis in ranks.axes], False)
 
+    def pipeline(self) -> str | None:
+        """Each block is a stage, and each row a micro-batch."""
+        try:
+            stages = [self._stage(index) for index in range(len(text_blocks(self.model)))]
+            loss = sum(self._through(stages, row) for row in range(len(self.batch["input_ids"])))
+        except Exception as error:  # a family that cannot be cut may fail in any way
+            return f"fails: {first_line(error)}"
+        if not abs(loss - self.loss) <= TOLERANCE / 100 * self.loss:
+            return "gives another loss"
+        sums: dict[str, Any] = dict.fromkeys(self.gradients, 0)
+        for parameter, part in (pair for _, placements in stages for pair in placements.items()):
+            sums[part.name] += _gradient(parameter)
+        wrong = (name for name, expected in self.gradients.items() if not self._is_near(sums[name], expected))
+        return next((f"gives another gradient for {name}" for name in wrong), None)
+
+    def _stage(self, index: int) -> tuple[Any, Placements]:
+        model = self._skeleton()
+        network, placements = network_for(self.route, model, Criterion(NextToken())).eval(), whole_placements(model)
+        network.stage = Stage(model, range(index, index + 1))
+        return network, self._filled(network.stage.own(model, placements))
+
+    def _through(self, stages: list[tuple[Any, Placements]], row: int) -> float:
+        batch, hidden = {name: field[row, None] for name, field in self.batch.items()}, None
+        for network, _ in stages:
+            hidden, loss = network(batch, hidden, 1.0)
+        loss.backward()
+        return loss.item()
+
+    def _is_near(self, gradient: Tensor, expected: Tensor) -> bool:
+        return bool((gradient - expected).norm() <= TOLERANCE * expected.norm() + self.floor)
+
     def _problem(self, ranks: ThreadRanks, meshes: list[Mesh], splits_stream: bool) -> str | None:
         try:
             models = [self._skeleton() for _ in meshes]
@@ -64,7 +97,7 @@ class SplitTrial:
             for parameter, part in placements.items():
                 senders = mesh.expert.size if part.split_by_ep else 1  # all ranks have the same batch
                 expected = self.gradients[part.name][part.box.slices()] * senders
-                if not (_gradient(parameter) - expected).norm() <= TOLERANCE * expected.norm() + self.floor:
+                if not self._is_near(_gradient(parameter), expected):
                     return f"gives another gradient for {part.name}"
         return None
 
@@ -72,10 +105,14 @@ class SplitTrial:
         on_meta = {id(old): nn.Parameter(old.to("meta"), old.requires_grad) for old in self.model.parameters()}
         return copy.deepcopy(self.model, on_meta)
 
-    def _network(self, model: Any, placements: Placements) -> Any:
+    def _filled(self, placements: Placements) -> Placements:
         for parameter, part in placements.items():
             values = self.model.get_parameter(part.name).detach()[part.box.slices()].contiguous().clone()
             torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+        return placements
+
+    def _network(self, model: Any, placements: Placements) -> Any:
+        self._filled(placements)
         return network_for(self.route, model, Criterion(NextToken())).eval()
 
     def _backward(self, network: Any) -> float:

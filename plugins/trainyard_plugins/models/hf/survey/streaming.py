@@ -30,6 +30,9 @@ def stream_weights(model: nn.Module, source: TensorSource, device: torch.device)
 
     unread: dict[Tensor, Any] = {}
     for name, parameter in model.named_parameters():
+        if parameter.ndim < 2:  # a mixer's kernels take these by their address
+            unread[parameter] = read(name, tuple(parameter.shape), parameter.dtype)
+            continue
         weight = Tensor._make_wrapper_subclass(_Unread, parameter.shape, dtype=parameter.dtype, device=device)
         weight.read = partial(read, name, tuple(parameter.shape), parameter.dtype)
         unread[parameter] = weight
