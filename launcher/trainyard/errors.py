@@ -34,3 +34,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence to append to a message, or the empty string."""
     match = nearest(word, choices)
     return f" Did you mean {match}?" if match else ""
+
+
+def first_line(error: Exception) -> str:
+    """Returns another library's error as a part of a sentence."""
+    return (str(error).strip().partition("\n")[0][:300] or type(error).__name__).rstrip(".")

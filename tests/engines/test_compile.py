@@ -1,9 +1,9 @@
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.resolver.tensor_meter import living_tensors
+from tests.support.compiling import only_blocks_compiled
 from tests.support.hf_models import save_model
 from tests.support.hf_runs import short_documents
 from tests.support.plans import SMALL, plan_for
@@ -19,13 +19,9 @@ COMPILED = ["train.compile=true", "optimizer=sgd", "cluster.procs_per_node=2"]
 def compare_and_count_graphs(plan):
     from torch._dynamo.utils import counters
 
-    def from_step_one(trainer, *args):  # the formulas of the loss are compiled before it
-        start(trainer, *args)
-        counters.clear()
-
     torch.compiler.reset()
-    start = Trainer.__init__
-    with mock.patch.object(Trainer, "__init__", from_step_one):
+    counters.clear()
+    with only_blocks_compiled():
         return compare(plan, 2), counters["stats"]["unique_graphs"]
 
 

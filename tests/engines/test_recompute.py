@@ -58,7 +58,8 @@ def test_recomputation_keeps_far_less_for_backward():
 
 def flops_of_products(plan):
     trainer = Trainer(plan)
-    with FlopCounterMode(display=False) as counter:
+    ours = {torch.ops.trainyard.products: lambda left, right, *_, **__: 2 * left.numel() * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=ours) as counter:
         trainer.step()
     return counter.get_total_flops()
 

@@ -94,3 +94,31 @@ def test_each_gradient_goes_to_its_owner_alone(stage, passes):
     elements = on_ranks(2, reduced_elements, plan)[0]
 
     assert elements == {"reduce_": passes * plan.shape.parameters, "allreduce_": 2 + 3}  # the counts, and the totals
+
+
+def order_of_a_pass(plan):
+    """Lists each block's backward as it starts, and each bucket with the blocks that it has gradients of."""
+    trainer, events = Trainer(plan), []
+    zero, blocks = trainer.engine.deepspeed.optimizer, trainer.blueprint.blocks
+    number = {zero.get_param_id(weight): index for index, block in enumerate(blocks) for weight in block.parameters()}
+
+    def note_and_send(tensor, dtype, send=zero.average_tensor):
+        events.append(({number.get(identity) for *_, identity in zero.ipg_buckets[dtype].params}, tensor.numel()))
+        send(tensor, dtype)
+
+    for index, block in enumerate(blocks):
+        block.mlp.down_proj.weight.register_hook(lambda _, index=index: events.append(index))
+    with mock.patch.object(zero, "average_tensor", note_and_send):
+        trainer.step()
+    trainer.close()
+    return [event for event in events if isinstance(event, int) or event[0] - {None}]
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_block_leaves_as_one_bucket_before_the_next_block_computes(stage):
+    wide = ["model.hidden=384", "model.ffn=1024", "model.layers=3", "batch.global_size=2"]
+    plan = plan_for(*SMALL, *wide, "cluster.procs_per_node=2", f"sharding.stage={stage}", "sharding.overlap=true")
+
+    events, size = on_ranks(2, order_of_a_pass, plan)[0], plan.shape.block_parameters
+
+    assert events == [2, ({2}, size), 1, ({1}, size), 0, ({0}, size)]

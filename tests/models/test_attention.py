@@ -8,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.attention import batch_of, ours_and_plain, random_inputs
+from trainyard.config.sections.model import Model
 from trainyard.plan.attention import choose_kernel
-from trainyard_plugins.models.attention import Documents, attend, kernels_used, tiled
-from trainyard_plugins.models.attention.by_document import Efficient
-from trainyard_plugins.models.attention.flash import Flash
+from trainyard.plan.shape import decoder_shape
+from trainyard_plugins.models.attention import Documents, attend, flex, kernels_used, operator, tiled, trials
+from trainyard_plugins.models.attention.by_document import CpuFlash, Efficient
+from trainyard_plugins.models.attention.flash import Cudnn, Flash
 from trainyard_plugins.models.attention.kernel import Inputs
 from trainyard_plugins.models.decoder.grouped import grouped_linear
 
@@ -107,3 +109,65 @@ def test_a_grouped_product_is_a_product_for_each_expert(counts, outputs, inputs)
 
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), leaves) for result in (ours, plain)))
+
+
+def test_the_calls_of_cudnn_fit_torchs_schemas():
+    """These ops have no meta kernels, so the dispatcher's complaint comes only after it has taken the arguments."""
+    q, k, v = (part.flatten(0, 1).detach() for part in random_inputs(ROWS))
+    inputs = Inputs(q, k, v, Documents.of(batch_of(ROWS)), 0.3, None, None, 0.0, None)
+
+    for call in (lambda: Cudnn().forward(inputs), lambda: Cudnn().backward(inputs, CpuFlash().forward(inputs), q)):
+        with pytest.raises(NotImplementedError, match="from the 'CPU' backend"):
+            call()
+
+
+class Later(CpuFlash):
+    def __init__(self, fault):
+        self.fault = fault
+
+    def backward(self, inputs, result, gradient):
+        if self.fault == "missing":
+            raise ImportError("undefined symbol")
+        dq, dk, dv = tiled.Tiled().backward(inputs, result, gradient)
+        return dq, dk * (1.1 if self.fault == "wrong" else 1), dv
+
+    def forward(self, inputs):
+        return tiled.Tiled().forward(inputs)
+
+
+def test_the_first_kernel_that_passes_its_trial_runs_and_the_others_get_a_word(monkeypatch):
+    kernels = {"flash": Later(None), "flash-3": Later("missing"), "flash-4": Later("wrong"), "cudnn": Later(None)}
+    monkeypatch.setattr(trials, "_candidates", lambda *_: ["flash-3", "flash-4", "cudnn"])
+    monkeypatch.setattr(operator, "choose_kernel", lambda **_: "flash")
+    monkeypatch.setattr(operator, "KERNELS", kernels)
+
+    def kernel_for(rows, **options):
+        kernels_used.clear()
+        q, k, v = (part.bfloat16() for part in random_inputs(rows, head_dim=16))
+        attend(q, k, v, Documents.of(batch_of(rows)), **options)
+        return kernels_used.pop()
+
+    with mock.patch.dict(operator.approved):
+        words = trials.approve_fastest(decoder_shape(Model(), 257), None, torch.device("cpu"), torch.bfloat16)
+        chosen = [kernel_for([[200]]), kernel_for([[100, 100]]), *(kernel_for([[200]], **one) for one in OPTIONS)]
+
+    assert "flash-3 kernel, and is slower: undefined symbol" in words[0] and "flash-4" in words[1] and len(words) == 2
+    assert chosen == ["cudnn", "flash", "flash", "flash"]
+
+
+OPTIONS = ({"window": 9}, {"dropout": 0.1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 150])
+def test_the_kernel_for_a_soft_cap_skips_no_block_that_it_needs(window):
+    """torch compiles its forward for the CPU too, and has no backward there."""
+    rows = [[300, 1, 40, 171, 88], [600]]
+    q, k, v = (part.detach() for part in random_inputs(rows, head_dim=16))
+    documents = Documents.of(batch_of(rows))
+
+    tokens = (part.flatten(0, 1) for part in (q, k, v))
+    with torch.no_grad():
+        found = flex.capped_attention(*tokens, documents.device_bounds, 0.25, window, 1.5)
+
+    torch.testing.assert_close(found.view(q.shape), attend(q, k, v, documents, window=window, softcap=1.5))

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimoda
 
 from tests.support.hf_runs import SETTINGS, mean_loss, short_documents
 from tests.support.plans import ask_in_this_process
+from trainyard.errors import first_line
 from trainyard.launch.start import check_and_prepare, write_plan
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.facts import survey
@@ -20,7 +21,6 @@ from trainyard.runs.folder import RunFolder
 from trainyard_plugins.checkpoints.writer import write_checkpoint
 from trainyard_plugins.export.exporter import export
 from trainyard_plugins.models.hf.survey.miniature import miniatures
-from trainyard_plugins.models.hf.survey.probe import first_line
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import global_batch
 

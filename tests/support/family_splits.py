@@ -8,14 +8,14 @@ from transformers import AutoConfig
 
 from tests.support.families import NO_DEFAULT, NOT_BUILT, REFUSED
 from tests.support.hf_runs import mean_loss
-from trainyard.errors import Refused
+from trainyard.errors import Refused, first_line
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.models.hf.architecture import from_config, skeleton, text_settings
 from trainyard_plugins.models.hf.networks import network_for
 from trainyard_plugins.models.hf.parallel.splitting import split_model
 from trainyard_plugins.models.hf.survey.answer import survey
 from trainyard_plugins.models.hf.survey.miniature import miniatures
-from trainyard_plugins.models.hf.survey.probe import first_line, quietly
+from trainyard_plugins.models.hf.survey.probe import quietly
 from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.next_token import NextToken
 

@@ -1,6 +1,6 @@
 """The attention kernels that a run will use."""
 
-from trainyard.plan.attention import FLASH, FLASH_CAPABILITY, TILED, choose_kernel
+from trainyard.plan.attention import FLASH, FLASH_CAPABILITY, FLEX, TILED, choose_kernel
 from trainyard.plan.families import shortest_window
 from trainyard.plan.survey import PACKED_ROUTES
 from trainyard.resolver.draft import Draft, Underivable
@@ -29,7 +29,7 @@ def attention_kernels(draft: Draft) -> list[str]:
         has_dropout=config.model.is_hugging_face and has_dropout(draft, "attn_pdrop", "attention_dropout"),
     )
     window = shortest_window(model)
-    if kernel not in (FLASH, TILED) and window is not None and window < config.data.seq_len:
+    if kernel not in (FLASH, FLEX, TILED) and window is not None and window < config.data.seq_len:
         return [kernel, TILED]
     return [kernel]
 

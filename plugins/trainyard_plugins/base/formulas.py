@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from trainyard.errors import first_line
+
 Draw = Callable[..., Tensor]  # gives random values of a shape, on the run's device and in its format
 ROUNDINGS = 8  # by which a kernel may differ from its formula, at the size of the largest value
 _compiled: dict["Formula", Callable[..., Any]] = {}
@@ -57,5 +59,5 @@ def compile_formulas(formulas: Iterable[Formula], device: torch.device, dtype: t
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a missing compiler, header or driver may show in any way
-        return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+        return first_line(error)
     return None

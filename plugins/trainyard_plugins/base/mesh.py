@@ -14,6 +14,7 @@ from trainyard.plan import Degrees
 
 # A new group does not inherit the first one's timeout, and torch's default is 10 minutes under NCCL.
 _group_options: dict[str, Any] = {}
+_groups: dict[tuple[tuple[int, ...], str | None], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,19 @@ def build_mesh(degrees: Degrees, device: str) -> Mesh:
     )
 
 
-@cache
 def group_of(ranks: tuple[int, ...], backend: str | None) -> Any:
     """A collective. One group for each set of ranks: every group costs a thread or a communicator."""
-    return dist.new_group(list(ranks), backend=backend, **_group_options)
+    if (ranks, backend) not in _groups:
+        _groups[ranks, backend] = dist.new_group(list(ranks), backend=backend, **_group_options)
+    return _groups[ranks, backend]
+
+
+def _split_world(sets: list[tuple[int, ...]]) -> None:
+    """Where NCCL is bound to its GPU, each new group is a split of the whole world. One split can make them all."""
+    if any((ranks, None) not in _groups for ranks in sets):
+        own = dist.split_group(split_ranks=list(map(list, sets)), **_group_options)
+        for ranks in sets:
+            _groups[ranks, None] = own if dist.get_rank() in ranks else dist.GroupMember.NON_GROUP_MEMBER
 
 
 @cache
@@ -129,8 +139,11 @@ def _host_group() -> Any:
 def _axis(grid: Tensor, dim: int, even_if_alone: bool = False, backend: str | None = None) -> Axis:
     mine = Axis()
     if grid.shape[dim] > 1 or even_if_alone:
-        for ranks in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist():
-            group = group_of(tuple(ranks), backend)
+        sets = list(map(tuple, grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()))
+        if backend is None and getattr(dist.group.WORLD, "bound_device_id", None):
+            _split_world(sets)
+        for ranks in sets:
+            group = group_of(ranks, backend)
             if dist.get_rank() in ranks:
                 mine = Axis(ranks.index(dist.get_rank()), len(ranks), group)
     return mine

@@ -20,7 +20,7 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 # Selective recomputation keeps the results of these, which are nearly all of a block's arithmetic.
 COSTLY_OPS = (
-    *("aten::mm", "aten::addmm", "aten::_grouped_mm"),
+    *("aten::mm", "aten::addmm", "aten::_grouped_mm", "flex_attention"),
     *("trainyard::products", "trainyard::grouped_mm", "trainyard::attention"),
 )
 

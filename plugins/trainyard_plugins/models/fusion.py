@@ -1,4 +1,4 @@
-"""Prepares a blueprint for its device: swaps fused functions in, and compiles their formulas."""
+"""Prepares a blueprint for its device: swaps fused functions in, and tries the kernels."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,8 @@ from trainyard_plugins.base.blueprint import Blueprint
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.formulas import compile_formulas
 from trainyard_plugins.base.products import prefers_onednn
+from trainyard_plugins.models.attention import kernels_used
+from trainyard_plugins.models.attention.trials import approve_fastest
 from trainyard_plugins.models.fused.gate import GATE, GATE_GRADIENTS
 from trainyard_plugins.models.fused.norm import NORM_GRADIENTS, NORMALISE
 from trainyard_plugins.models.fused.rotary import TURN
@@ -24,6 +26,10 @@ def with_fusion(blueprint: Blueprint, plan: Plan, device: torch.device) -> Bluep
     fuses_blocks = not (config.train.compile or config.precision.autocasts)
     if config.model.is_hugging_face:
         warnings += _swap_modules(blueprint, plan, device, fuses_blocks)
+    if plan.shape and blueprint.attention_kernels is kernels_used:
+        settings = getattr(blueprint.model, "config", None)
+        cap = getattr(settings and settings.get_text_config(), "attn_logit_softcapping", None)
+        warnings += approve_fastest(plan.shape, cap, device, DTYPES[config.precision.dtype])
     formulas = []
     if not config.model.is_custom and (plan.device == "cuda" or config.train.compile):  # a CPU gains little
         formulas += [STATISTICS, SLOPE]

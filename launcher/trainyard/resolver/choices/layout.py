@@ -50,21 +50,14 @@ def with_layout(draft: Draft) -> Draft | None:
     draft = _with_compilation(draft) if is_timed else with_choices(draft, {"train.compile": False}, "as is plainest")
     for assumed, about in _assumptions(draft):
         if values := best_layout(assumed, _pinned(draft)):
-            return _with_searched(draft, values, f"the simplest of the fastest layouts that fit {about}")
+            return with_choices(draft, values, f"the simplest of the fastest layouts that fit {about}")
     if values := best_layout(draft, _pinned(draft), at_a_pinch=True):
-        return _with_searched(draft, values, "the fastest of the few layouts that can run this job")
+        return with_choices(draft, values, "the fastest of the few layouts that can run this job")
     return None
 
 
 def _pinned(draft: Draft) -> list[str]:
     return [name for name in (*SEARCHED_KEYS, *OFFLOAD_KEYS) if not draft.is_open(name)]
-
-
-def _with_searched(draft: Draft, values: Values, reason: str) -> Draft:
-    if values.get("train.compile", draft.config.train.compile) != draft.config.train.compile:
-        draft = with_values(draft, {"train.compile": False})
-        draft.validated.chosen = draft.validated.chosen | {"train.compile": "parallel.ep would break its graphs"}
-    return with_choices(draft, values, reason)
 
 
 def _assumptions(draft: Draft) -> Iterator[tuple[Draft, str]]:

@@ -179,10 +179,7 @@ class _Search:
         for tp, pp, cp, ep in product(*map(self._choices, DEGREE_KEYS, options)):
             dp, left_over = divmod(world, tp * pp * cp)
             if not (left_over or draft.global_size % dp or dp * cp % ep) and self._choices("parallel.dp", [dp]):
-                degrees: Values = dict(zip(DEGREE_KEYS, (tp, pp, cp, ep), strict=True))
-                if draft.was_chosen("train.compile"):  # the exchange of tokens would break each block's graph
-                    degrees["train.compile"] = draft.config.train.compile and ep == 1
-                yield degrees
+                yield dict(zip(DEGREE_KEYS, (tp, pp, cp, ep), strict=True))
 
     def _filled_in(self, degrees: Values, offload: Values, heeds_wishes: bool) -> Iterator[Layout]:
         tp, pp = degrees["parallel.tp"], degrees["parallel.pp"]

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from trainyard.plan.attention import CPU_FLASH, EFFICIENT, FLASH, TILED, choose_kernel
+from trainyard.plan.attention import CPU_FLASH, CUDNN, EFFICIENT, FLASH, FLASH_3, FLASH_4, FLEX, TILED, choose_kernel
 from trainyard_plugins.base.devices import capability
 from trainyard_plugins.base.dtypes import autocast_dtype
 from trainyard_plugins.models.attention.across_ranks import attend_across
 from trainyard_plugins.models.attention.by_document import CpuFlash, Efficient
 from trainyard_plugins.models.attention.documents import Documents
-from trainyard_plugins.models.attention.flash import Flash
+from trainyard_plugins.models.attention.flash import Cudnn, Flash
+from trainyard_plugins.models.attention.flex import capped_attention
 from trainyard_plugins.models.attention.kernel import Inputs, Kernel, Result
 from trainyard_plugins.models.attention.tiled import Tiled
 
 KERNELS: dict[str, Kernel] = {FLASH: Flash(), EFFICIENT: Efficient(), CPU_FLASH: CpuFlash(), TILED: Tiled()}
+KERNELS |= {FLASH_3: Flash("FA3"), FLASH_4: Flash("FA4"), CUDNN: Cudnn()}
+approved: dict[tuple[torch.dtype, int], str] = {}  # for a format and a head width, the kernel that passed its trial
 kernels_used: set[str] = set()  # by this process, for environment.json
 
 
@@ -49,7 +52,11 @@ def attend(
     rest = (documents.host_bounds, documents.device_bounds, seed, scale, window, softcap, dropout)
 
     def on_whole_rows(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        out, _, _ = torch.ops.trainyard.attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, *rest)
+        tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+        if softcap and sinks is None and not dropout and approved.get((q.dtype, q.shape[-1])) == FLEX:
+            out = capped_attention(*tokens, documents.device_bounds, scale, window, softcap)
+        else:
+            out, _, _ = torch.ops.trainyard.attention(*tokens, sinks, *rest)
         return out.unflatten(0, q.shape[:2])
 
     if documents.ranks.size > 1:
@@ -66,9 +73,13 @@ def _kernel_name(inputs: Inputs) -> str:
         has_softcap=bool(inputs.softcap),
         has_dropout=bool(inputs.dropout),
     )
-    if name != FLASH and inputs.window is not None and inputs.window < max(inputs.documents.lengths()):
-        return TILED
-    return name
+    longest = max(inputs.documents.lengths())
+    has_window = inputs.window is not None and inputs.window < longest
+    if name != FLASH:
+        return TILED if has_window or name == FLEX else name
+    faster = approved.get((q.dtype, q.shape[-1]), FLASH)
+    is_unfit = faster == FLEX or (faster == CUDNN and (has_window or longest < Cudnn.FEWEST_TOKENS))
+    return FLASH if is_unfit or inputs.dropout else faster
 
 
 def _inputs(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainyard.errors import Refused
+from trainyard.errors import Refused, first_line
 from trainyard.plan import Plan
 from trainyard.plan.survey import EAGER, PACKED, PACKED_ROUTES, ROUTES, WHOLE_LOGITS
 from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder, persistent_buffers
@@ -23,7 +23,7 @@ from trainyard_plugins.models.hf.parallel.splitting import split_model
 from trainyard_plugins.models.hf.parallel.stages import Stage
 from trainyard_plugins.models.hf.starting_weights import starting_config, starting_weights
 from trainyard_plugins.models.hf.state import classes_with_bounds, mixers_in_blocks
-from trainyard_plugins.models.hf.survey.probe import Probe, first_line, quietly
+from trainyard_plugins.models.hf.survey.probe import Probe, quietly
 from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
 from trainyard_plugins.models.hf.survey.streaming import stream_weights
 from trainyard_plugins.objectives.criterion import Criterion

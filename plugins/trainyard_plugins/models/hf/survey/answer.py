@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainyard.config.sections.model import Lora
-from trainyard.errors import Refused
+from trainyard.errors import Refused, first_line
 from trainyard.plan.families import context_length
 from trainyard.plan.shape import SCORE, Shape
 from trainyard.plan.survey import PACKED_ROUTES, ROUTES, Survey
@@ -33,7 +33,7 @@ from trainyard_plugins.models.hf.starting_weights import weights_from_files
 from trainyard_plugins.models.hf.state import mixers_in_blocks
 from trainyard_plugins.models.hf.survey.kept import kept_bytes
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures, with_vocabulary
-from trainyard_plugins.models.hf.survey.probe import Probe, first_line, quietly
+from trainyard_plugins.models.hf.survey.probe import Probe, quietly
 from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
 from trainyard_plugins.models.weights.pretrained import WeightFiles
 

@@ -44,10 +44,6 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def first_line(error: Exception) -> str:
-    return (str(error).strip().partition("\n")[0][:300] or type(error).__name__).rstrip(".")
-
-
 class Probe:
     """`build(**options)` gives a new model with its weights on `device`. The options are those of `from_config`."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from trainyard.errors import first_line
 from trainyard.plan.splitting import BlockKind, Cut, Splitting
 from trainyard.plan.survey import PACKED_ROUTES
 from trainyard_plugins.models.hf.anatomy import text_blocks
@@ -18,7 +19,6 @@ from trainyard_plugins.models.hf.parallel.experts import inner_width, is_standar
 from trainyard_plugins.models.hf.parallel.split_plan import COLUMNS, CUT_DIMENSION, ROWS, SplitPlan, parent, read_plan
 from trainyard_plugins.models.hf.parallel.stages import ends
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures
-from trainyard_plugins.models.hf.survey.probe import first_line
 from trainyard_plugins.models.hf.survey.split_trial import SplitTrial
 
 _ATTENTION_HEADS = re.compile(r"(?!.*(linear|mamba|index))(.*(attention|key_value|kv|num)_heads(_\w+)?|n_heads?)$")

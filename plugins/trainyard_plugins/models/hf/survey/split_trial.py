@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainyard.errors import first_line
 from trainyard_plugins.base.blueprint import Placements, whole_placements
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.hf.anatomy import text_blocks
@@ -14,7 +15,7 @@ from trainyard_plugins.models.hf.architecture import from_config
 from trainyard_plugins.models.hf.networks import network_for
 from trainyard_plugins.models.hf.parallel.splitting import split_model
 from trainyard_plugins.models.hf.parallel.stages import Stage
-from trainyard_plugins.models.hf.survey.probe import FIRST_TOKEN, TOKENS, first_line
+from trainyard_plugins.models.hf.survey.probe import FIRST_TOKEN, TOKENS
 from trainyard_plugins.models.hf.survey.thread_ranks import ThreadRanks
 from trainyard_plugins.objectives.criterion import Criterion
 from trainyard_plugins.objectives.next_token import NextToken
