@@ -1,6 +1,7 @@
 """The fused functions against the modules that they stand in for, and the bytes that they move."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -127,8 +128,14 @@ class Bytes(TorchDispatchMode):
             self.add(args, result)
         return result
 
+    def as_one_kernel(self, function, *arguments):
+        before, result = self.total, function(*arguments)
+        self.total = before
+        self.add(arguments, result)
+        return result
 
-def bytes_of_a_block(swaps):
+
+def bytes_of_a_block(swaps, kernels=()):
     """For each token of Qwen3-8B with adapters of rank 16, in bf16, forward and backward."""
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
@@ -140,18 +147,22 @@ def bytes_of_a_block(swaps):
     x, outer = torch.empty(2, 1, TOKENS, 4096, dtype=torch.bfloat16, device="meta")
     angles = model.model.rotary_emb(x, torch.arange(TOKENS, device="meta")[None])
     bounds = torch.empty(TOKENS + 1, dtype=torch.int32, device="meta")
-    with Bytes() as moved:
+    moved = Bytes()
+    with (
+        moved,
+        mock.patch.dict(formulas._compiled, {one: partial(moved.as_one_kernel, one.function) for one in kernels}),
+    ):
         block = model.model.layers[0]
         block(x.requires_grad_(), position_embeddings=angles, documents=Documents(bounds, bounds)).backward(outer)
     return moved.total / TOKENS
 
 
-def test_a_block_with_adapters_moves_under_half_the_bytes_even_uncompiled():
-    own, ours = bytes_of_a_block(swaps=False), bytes_of_a_block(swaps=True)
+def test_a_block_with_adapters_moves_no_more_bytes_than_the_manual_says():
+    """One more pass over the residual stream would add 0.016 MB."""
+    found = [bytes_of_a_block(False), bytes_of_a_block(True), bytes_of_a_block(True, FORMULAS)]
 
-    print(own, ours)
-    assert own > 3.4e6
-    assert ours < 1.6e6  # one more pass over the MLP's width adds 0.05e6
+    assert found[1] < min(found[0] / 2, 1.455e6)
+    assert found[2] < 0.555e6
 
 
 def bytes_of_kernel(formula):

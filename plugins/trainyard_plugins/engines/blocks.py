@@ -31,6 +31,8 @@ def wrap_blocks(
     """Changes the blocks' forward in place. `replayed` is what the engine needs around one that is recomputed."""
     if (train.recompute or train.compile) and not blocks:
         raise Refused("This model has no blocks to recompute or compile. Turn train.recompute and train.compile off.")
+    if train.compile:
+        _prepare_for_the_compiler(blocks)
     for block in blocks:
         if train.compile and train.recompute == "selective" and _has_eager_part(block):
             # The compiler leaves out all of a checkpoint that it cannot follow to the end.
@@ -43,12 +45,31 @@ def wrap_blocks(
             block.forward = recomputed(replayed(block.forward) if replayed else block.forward, train.recompute, formats)
 
 
+def _prepare_for_the_compiler(blocks: Sequence[nn.Module]) -> None:
+    from torch._dynamo import config
+
+    config.capture_scalar_outputs = True  # the sizes of the experts' exchange then stay in the graph
+    # transformers' layers set context variables, and a checkpoint around those would not be compiled at all.
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    for module in (module for block in blocks for module in block.modules()):
+        if isinstance(vars(module).get("forward"), partial):
+            module.forward = _as_function(module.forward)
+
+
+def _as_function(forward: Forward) -> Forward:
+    """The compiler knows a partial by its identity. Each block would be compiled anew, and from the ninth on, none."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    return function
+
+
 def _has_eager_part(block: nn.Module) -> bool:
     return any(getattr(module, "stays_eager", False) for module in block.modules())
 
 
 def compiled(forward: Forward, recompute: bool | str, formats: Context) -> Forward:
-    torch._dynamo.config.capture_scalar_outputs = True  # the sizes of the experts' exchange then stay in the graph
     if recompute != "selective":
         forward = torch.compile(forward)
         return recomputed(forward, recompute, formats) if recompute else forward

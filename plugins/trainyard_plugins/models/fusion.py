@@ -48,7 +48,7 @@ def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_
     if prefers_onednn(device, DTYPES[plan.config.precision.dtype]):
         for layer in modules:
             if type(layer) is nn.Linear and "forward" not in vars(layer):
-                layer.forward = partial(linear_forward, layer)  # type: ignore[method-assign]
+                vars(layer).update(forward=partial(linear_forward, layer), only_multiplies=True)
     declined = (swap_in(modules) if fuses_blocks else swap_in(modules, [ADAPTERS])).declined
     if not declined:
         return []

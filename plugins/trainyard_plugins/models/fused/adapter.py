@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainyard_plugins.models.linear import linear_forward, products, shaped_like
+from trainyard_plugins.base.dtypes import autocast_dtype
+from trainyard_plugins.models.linear import products, shaped_like
 
 NAME = "default"  # PEFT's, for a model's one adapter
 Decode = Callable[[Tensor, Tensor], Tensor]  # from what a layer stores, and the tensor that it is for, to its matrix
@@ -18,7 +19,7 @@ def adapted_forward(layer: Any, x: Tensor) -> Tensor:
     scale, dropped = layer.scaling[NAME], dropout(x) if isinstance(dropout, nn.Dropout) and layer.training else None
     if not _is_a_product(up):  # tp gathers its result
         return torch.add(base(x), up(down(x if dropped is None else dropped)), alpha=scale)
-    if _is_a_product(down) and (stored := _stored(base)) and not torch.is_autocast_enabled(x.device.type):
+    if _is_a_product(down) and (stored := _stored(base)) and autocast_dtype(x) == x.dtype == down.weight.dtype:
         return _Adapted.apply(x, dropped, down.weight, up.weight, scale, base.bias, *stored)
     result, low = base(x), down(x if dropped is None else dropped)
     return result.flatten(0, -2).addmm(low.flatten(0, -2), up.weight.T, alpha=scale).view(result.shape)
@@ -26,8 +27,7 @@ def adapted_forward(layer: Any, x: Tensor) -> Tensor:
 
 def _is_a_product(layer: Any) -> bool:
     """Says whether neither tp nor fp8 has changed a linear layer."""
-    forward = vars(layer).get("forward")
-    is_plain = forward is None or getattr(forward, "func", None) is linear_forward
+    is_plain = "forward" not in vars(layer) or getattr(layer, "only_multiplies", False)
     return type(layer) is nn.Linear and is_plain and not hasattr(layer, "multiply")
 
 

@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 def _normalise(rows: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
     scales = (lengths.square() / rows.shape[1] + eps).rsqrt()
-    return (rows * scales).mul_(weight.float() + offset).to(rows.dtype), scales
+    return _times(rows * scales, weight.float() + offset, rows.dtype), scales
 
 
 def _norm_gradients(
@@ -30,7 +30,14 @@ def _norm_gradients(
     along = normal * gradient
     means, of_weight = along.mv(gains)[:, None] / rows.shape[1], along.sum(0).to(weight.dtype) if trains else None
     del along
-    return normal.mul_(-means).addcmul_(gradient, gains).mul_(scales).to(rows.dtype), of_weight
+    return _times(normal.mul_(-means).addcmul_(gradient, gains), scales, rows.dtype), of_weight
+
+
+def _times(values: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uses up `values`, and rounds in the same pass."""
+    if values.dtype == dtype or torch.compiler.is_compiling():
+        return values.mul_(factors).to(dtype)
+    return torch.mul(values, factors, out=torch.empty_like(values, dtype=dtype))
 
 
 NORMALISE = Formula(_normalise, lambda draw: (draw(512, 2048), draw(2048), 1e-6, 1.0))

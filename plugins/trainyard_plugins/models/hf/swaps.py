@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -138,18 +138,25 @@ def _gated_halves(activation: str, _module: nn.Module, both: Tensor) -> Tensor:
 
 def _rotary(attention: Any) -> bool | None:
     """The function is a global of the family's code. This module alone gets a forward that finds ours there."""
-    forward = type(attention).forward
+    forward = inspect.unwrap(type(attention).forward)
     if "forward" in vars(attention) or ROTARY not in forward.__code__.co_names:
         return None
-    own = forward.__globals__.get(ROTARY)
-    ours = _checked_rotary(own)
-    if ours is None:
-        return False
-    scope = forward.__globals__ | {ROTARY: ours}
-    changed = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
-    changed.__kwdefaults__ = forward.__kwdefaults__
-    attention.forward = MethodType(changed, attention)
-    return True
+    if ours := _checked_rotary(forward.__globals__.get(ROTARY)):
+        attention.forward = MethodType(_with_rotary(type(attention).forward, ours), attention)
+    return bool(ours)
+
+
+@cache
+def _with_rotary(function: Any, rotary: Callable[..., Any]) -> Any:
+    """Returns a copy of the function, and of the decorators around it."""
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(_with_rotary(inner, rotary)) if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        scope = scope | {ROTARY: rotary}
+    changed = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    changed.__kwdefaults__ = function.__kwdefaults__
+    return changed
 
 
 @cache
@@ -159,7 +166,8 @@ def _checked_rotary(own: Any) -> Callable[..., Any] | None:
         "q k cos sin unsqueeze_dim": (_rotate_both, (6, 3)),
         "x cos sin unsqueeze_dim": (_rotate_one, (6,)),
     }
-    parameters = inspect.signature(own).parameters if callable(own) else {}
+    function = getattr(own, "forward", own)  # transformers makes a module of one that the hub has a kernel for
+    parameters = inspect.signature(function).parameters if callable(function) else {}
     if " ".join(parameters) not in forms:
         return None
     ours, counts = forms[" ".join(parameters)]

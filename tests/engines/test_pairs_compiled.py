@@ -1,0 +1,39 @@
+"""Every pair of settings that the resolver can choose, under the compiler."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.chosen_settings import CASES, plan_of
+from tests.support.compiling import only_blocks_compiled
+from tests.support.ranks import on_ranks
+from trainyard_plugins.verification.comparison import compare
+from trainyard_plugins.verification.verdict import plan_faults
+
+pytestmark = pytest.mark.slow
+
+
+def traced(plan):
+    """Traces and partitions as a run does, and leaves out only the writing of kernels."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    without_kernels = partial(torch.compile, backend="aot_eager_decomp_partition")
+    with only_blocks_compiled(), mock.patch.object(torch, "compile", without_kernels):
+        return compare(plan, 2), counters["stats"]["unique_graphs"], list(counters["graph_break"])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_blocks_share_their_graphs_and_train_the_plain_model(case, tmp_path):
+    plan = plan_of(case, tmp_path, "train.compile=true")
+
+    steps, graphs, breaks = on_ranks(2, traced, plan)[0]
+
+    assert len(steps) == 2 and plan_faults(steps, plan) == []
+    if "3_5" in case["model"]:  # its layers with a state stay eager
+        assert 1 <= graphs <= 8
+    else:  # under LoRA, the first block's input needs no gradient
+        assert (graphs, breaks) == (2 if case["tuning"] else 1, [])
