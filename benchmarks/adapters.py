@@ -3,8 +3,8 @@
     python -m benchmarks.adapters [--device cuda] [--precision fp32] [--cases lora]
 
 Each contender is a process of its own. It makes two passes over the same conversations, and the second is timed.
-Both pack rows of 2,048 tokens, learn the answers alone, adapt every linear layer at rank 16, clip, and recompute
-nothing. TRL runs in each of its settings that works here, and the fastest is the peer.
+All learn the answers alone, adapt every linear layer at rank 16, clip, and recompute nothing. Rows are packed to
+2,048 tokens. TRL also runs with shorter rows and with padding, and its fastest setting is the peer.
 """
 
 import argparse
@@ -30,8 +30,10 @@ OURS, SEQ_LEN, RANK, LR = "Trainyard", 2048, 16, 1e-4
 ROWS = {"cpu": 1, "cuda": 8}  # in a step
 CONVERSATIONS = {"cpu": 48, "cuda": 4000}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "TRL": {"loss_type": "nll"},
-    "TRL, chunked loss": {"loss_type": "chunked_nll"},
+    "TRL, packed": {"loss_type": "nll"},
+    "TRL, packed, chunked loss": {"loss_type": "chunked_nll"},
+    "TRL, packed in rows of 512": {"max_length": 512},  # without flash attention, a long row costs its square
+    "TRL, padded by length": {"packing": False, "train_sampling_strategy": "group_by_length"},
     "TRL, Liger": {"use_liger_kernel": True},
 }
 
@@ -89,20 +91,20 @@ def trl(asked: argparse.Namespace, chats: Path) -> float:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
+    settings = {"packing": True, "max_length": SEQ_LEN} | TRL_SETTINGS[asked.contender]
     config = SFTConfig(
         str(chats.parent / "trl"),
-        per_device_train_batch_size=ROWS[asked.device],
+        per_device_train_batch_size=ROWS[asked.device]
+        * (SEQ_LEN // settings["max_length"] if settings["packing"] else 8),
         num_train_epochs=2,
         learning_rate=LR,
-        max_length=SEQ_LEN,
-        packing=True,
         gradient_checkpointing=False,
         bf16=asked.precision == "bf16",
         use_cpu=asked.device == "cpu",
         optim="adamw_torch_fused",
         save_strategy="no",
         report_to="none",
-        **TRL_SETTINGS[asked.contender],
+        **settings,
     )
     ends = []
 

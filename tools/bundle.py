@@ -13,23 +13,28 @@ ROOT = Path(__file__).parents[1]
 BUNDLE = ROOT / "dist" / "bundle"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
 # These hold no compiled code, so a wheel that is built here runs on any host. The host has their other needs.
-PURE = ["deepspeed", "hjson", "hydra-core", "omegaconf", "antlr4-python3-runtime==4.9.*"]
+PURE = ["deepspeed", "hjson", "hydra-core", "omegaconf", "antlr4-python3-runtime==4.9.*", "peft", "accelerate"]
 # These come with all that they need, compiled for the host.
 COMPILED = ["xopen", "pydantic>=2", "torchao"]
+# This is compiled too, and needs only torch.
+WITHOUT_ITS_NEEDS = ["bitsandbytes"]
 
 
 def as_the_project_asks(names: list[str]) -> list[str]:
     """Adds the bounds that pyproject.toml gives."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = project["dependencies"] + project["optional-dependencies"]["fp8"]
+    lines = (
+        project["dependencies"] + project["optional-dependencies"]["fp8"] + project["optional-dependencies"]["qlora"]
+    )
     asked = {re.split("[<>=]", line)[0]: line for line in lines}
     return [asked.get(name, name) for name in names]
 
 
 def gather_wheels(folder: str, python: str, machine: str) -> None:
-    host = [f"--python-version={python}", f"--platform=manylinux_2_28_{machine}", f"--platform=manylinux2014_{machine}"]
-    download = [*PIP, "download", "--only-binary=:all:", *host, "--dest", folder, *as_the_project_asks(COMPILED)]
-    subprocess.run(download, check=True)
+    platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("_2_28", "_2_24", "2014")]
+    download = [*PIP, "download", "--only-binary=:all:", f"--python-version={python}", *platforms, "--dest", folder]
+    subprocess.run([*download, *as_the_project_asks(COMPILED)], check=True)
+    subprocess.run([*download, "--no-deps", *as_the_project_asks(WITHOUT_ITS_NEEDS)], check=True)
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT, *as_the_project_asks(PURE)], check=True)
 
 

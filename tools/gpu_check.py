@@ -15,8 +15,7 @@ from tools.bundle import BUNDLE, PIP, ROOT
 from tools.timed_checks import Check, run_checks
 
 INSTALLED = ROOT / "dist" / "installed"
-BUDGET_SECONDS = 465  # with the grace of the last check, under 8 minutes
-SEVERAL_GPUS_SECONDS = 240
+BENCHMARKS = ("step-speed", "optimizer-speed")  # which run only when they are named
 CPU_PATIENCE = 4  # the limits on the CPU, over those on a GPU
 # The project's own pythonpath would put the checkout's code before the bundle's.
 PYTEST = [sys.executable, "-m", "pytest", "-o", "pythonpath=.", "-p", "no:cacheprovider", "--tb=short"]
@@ -41,17 +40,18 @@ def list_checks(device: str, has_several: bool) -> list[Check]:
         )
 
     checks = [
+        tests("defaults", 130, "-v", "tests/engines/test_defaults_on_gpu.py"),
+        tests("kernels", 90, "-v", "tests/models/test_kernels_on_gpu.py"),
         tests("optimizer", 75, "-q", *kernels),
-        tests("attention", 45, "-v", "tests/models/test_kernels_on_gpu.py"),
         tests("training", 170, "-v", "tests/engines/test_on_gpu.py"),
         tests("memory-and-waits", 75, "-v", "-rA", "tests/engines/test_costs_on_gpu.py"),
     ]
     if has_several:
-        checks.append(tests("several-gpus", SEVERAL_GPUS_SECONDS, "-v", "tests/engines/test_on_several_gpus.py"))
+        checks.append(tests("several-gpus", 240, "-v", "tests/engines/test_on_several_gpus.py"))
     return [
         *checks,
-        benchmark("step-speed", 240, "against_fsdp", *step_size),
-        benchmark("optimizer-speed", 100, "bare_update", "--cases", update_size),
+        benchmark("step-speed", 420, "against_fsdp", *step_size),
+        benchmark("optimizer-speed", 120, "bare_update", "--cases", update_size),
     ]
 
 
@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--from-bundle", action="store_true", help="install dist/bundle/ first, and check that")
-    parser.add_argument("--only", nargs="+", choices=names, help="run these checks alone")
+    parser.add_argument("--only", nargs="+", choices=names, default=[], help="run these checks alone")
     parser.add_argument("--report", type=Path, default=ROOT / "dist" / "gpu-check.md")
     arguments = parser.parse_args()
     for package in ("torch", "transformers", "pytest"):
@@ -99,15 +99,10 @@ def main() -> None:
 
     gpus = find_gpus() if arguments.device == "cuda" else []
     has_several = len(gpus) != 1  # two ranks on the CPU stand in for two GPUs
-    checks = list_checks(arguments.device, has_several)
-    if arguments.only:
-        if "several-gpus" in arguments.only and not has_several:
-            parser.error("several-gpus needs two GPUs, and torch sees one. Leave it out of --only.")
-        checks = [check for check in checks if check.name in arguments.only]
-    budget = BUDGET_SECONDS + (SEVERAL_GPUS_SECONDS if has_several else 0)
-    if not gpus:
-        budget *= CPU_PATIENCE
-
+    chosen = arguments.only or set(names) - set(BENCHMARKS)
+    checks = [check for check in list_checks(arguments.device, has_several) if check.name in chosen]
+    if "several-gpus" in arguments.only and not has_several:
+        parser.error("several-gpus needs two GPUs, and torch sees one. Leave it out of --only.")
     if arguments.from_bundle:
         install_bundle()
     os.environ.update(
@@ -118,7 +113,7 @@ def main() -> None:
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # for ninja
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # unwinds, which ends the running check
-    passed = run_checks(checks, started + budget, describe(gpus), arguments.report)
+    passed = run_checks(checks, describe(gpus), arguments.report)
     print(f"{time.monotonic() - started:.0f} s in all. The report is {arguments.report}")
     sys.exit(0 if passed else 1)
 

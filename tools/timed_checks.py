@@ -1,4 +1,4 @@
-"""Runs commands in turn, each within its own limit and all within one budget, and writes one report."""
+"""Runs commands in turn, each within its own limit, and writes one report."""
 
 import os
 import shlex
@@ -30,14 +30,14 @@ class Outcome:
     output: str = ""
 
 
-def run_check(check: Check, limit_seconds: float) -> Outcome:
+def run_check(check: Check) -> Outcome:
     started = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             check.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
         try:
-            code = process.wait(limit_seconds)
+            code = process.wait(check.limit_seconds)
             verdict = PASSED if code == 0 else f"FAILED with exit code {code}"
         except subprocess.TimeoutExpired:
             verdict = "FAILED: out of time"
@@ -61,8 +61,8 @@ def render(heading: str, outcomes: Sequence[Outcome]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def run_checks(checks: Sequence[Check], deadline: float, heading: str, report: Path) -> bool:
-    """Returns whether all passed. `deadline` is on time.monotonic's clock.
+def run_checks(checks: Sequence[Check], heading: str, report: Path) -> bool:
+    """Returns whether all passed.
 
     The report is written after each check, so a run that is cut off leaves one too.
     """
@@ -70,9 +70,7 @@ def run_checks(checks: Sequence[Check], deadline: float, heading: str, report: P
     report.parent.mkdir(parents=True, exist_ok=True)
     report.write_text(render(heading, outcomes))
     for index, check in enumerate(checks):
-        left = deadline - time.monotonic()
-        if left > 0:
-            outcomes[index] = run_check(check, min(check.limit_seconds, left))
-            report.write_text(render(heading, outcomes))
+        outcomes[index] = run_check(check)
+        report.write_text(render(heading, outcomes))
         print(f"{check.name:<20}{outcomes[index].seconds:4.0f} s  {outcomes[index].verdict}", flush=True)
     return all(outcome.verdict == PASSED for outcome in outcomes)

@@ -57,7 +57,7 @@ def test_the_estimated_peak_is_within_10_percent(precision, more, tmp_path):
     report = check_and_prepare(Checker(launching=True), [*asked, *SIZES[DEVICE].split(), *more.split()])
     assert report.plan, [finding.message for finding in report.errors]
 
-    estimated, measured = device_memory(Workload.of(report.draft)).total, on_device(peak_bytes, report.plan)
+    estimated, measured = device_memory(Workload.of(report.draft)).tensors, on_device(peak_bytes, report.plan)
 
     print(f"estimated {estimated / 2**20:.1f} MiB, measured {measured / 2**20:.1f} MiB: {estimated / measured:.3f}")
     assert estimated / measured == pytest.approx(1, rel=0.10)

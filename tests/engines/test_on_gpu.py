@@ -1,12 +1,9 @@
 """Training on one device against one plain process on the CPU. `make gpu-check` runs these."""
 
-import json
-
 import pytest
 import torch
 
-from tests.support.commands import losses, succeeded, trainyard
-from tests.support.device import DEVICE, PACKED, fused_attention, needs_devices, or_fp16
+from tests.support.device import DEVICE, fused_attention, needs_devices, or_fp16, without_versions
 from tests.support.device_runs import assert_verified, device_plan
 from tests.support.hf_models import save_model
 from trainyard.host.gpus import FP8_CAPABILITY
@@ -17,7 +14,7 @@ pytestmark = needs_devices(1)
 def assert_verified_with_the_fused_kernel(precision, *asked):
     kernels = assert_verified(device_plan(1, f"precision={or_fp16(precision)}", *asked))
 
-    assert kernels == {fused_attention(is_half=precision != "fp32")}
+    assert without_versions(kernels) == {fused_attention(is_half=precision != "fp32")}
 
 
 @pytest.mark.parametrize(
@@ -57,17 +54,6 @@ def test_a_hugging_face_model(family, precision, stage, tmp_path):
     model = ["model=hf", f"model.path={save_model(tmp_path, family)}"]
 
     assert_verified_with_the_fused_kernel(precision, *model, f"sharding.stage={stage}")
-
-
-def test_the_command_trains_with_the_devices_kernels(tmp_path):
-    asked = [f"cluster.device={DEVICE}", "cluster.procs_per_node=1", f"precision={or_fp16('bf16')}", "train.steps=20"]
-
-    succeeded(trainyard("train", *asked, *PACKED, "batch.global_size=4", f"run.dir={tmp_path / 'run'}"))
-
-    environment = json.loads((tmp_path / "run" / "environment.json").read_text())
-    assert environment["kernel"] == DEVICE
-    assert fused_attention(is_half=True) in environment["attention"]
-    assert losses(tmp_path / "run")[-1] < 0.9 * losses(tmp_path / "run")[0]
 
 
 def test_compiled_blocks():

@@ -31,9 +31,12 @@ def test_verify_says_yes(precision, more):
     assert_verified(device_plan(2, f"precision={or_fp16(precision)}", *more.split(), "model.layers=2"))
 
 
-@pytest.mark.parametrize("layout", ["parallel.ep=2", "parallel.tp=2 parallel.sequence=true", "parallel.cp=2"])
+@pytest.mark.parametrize(
+    "layout",
+    ["parallel.ep=2 sharding.stage=3", "parallel.tp=2 parallel.sequence=true", "parallel.cp=2", "parallel.pp=2"],
+)
 def test_a_hugging_face_model(layout, tmp_path):
-    model = ["model=hf", f"model.path={save_model(tmp_path, 'qwen3_moe')}"]
+    model = ["model=hf", f"model.path={save_model(tmp_path, 'qwen3_moe', output_router_logits='pp' not in layout)}"]
 
     assert_verified(device_plan(2, "precision=fp32", *model, *layout.split()))
 

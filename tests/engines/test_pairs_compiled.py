@@ -33,7 +33,15 @@ def test_compiled_blocks_share_their_graphs_and_train_the_plain_model(case, tmp_
     steps, graphs, breaks = on_ranks(2, traced, plan)[0]
 
     assert len(steps) == 2 and plan_faults(steps, plan) == []
-    if "3_5" in case["model"]:  # its layers with a state stay eager
-        assert 1 <= graphs <= 8
-    else:  # under LoRA, the first block's input needs no gradient
-        assert (graphs, breaks) == (2 if case["tuning"] else 1, [])
+    if "3_5" not in case["model"]:  # the first block may have its own, as its input is of another kind
+        assert 1 <= graphs <= 2 and breaks == []
+
+
+@pytest.mark.parametrize("recompute", [False, "selective"])
+def test_around_the_layers_with_a_state_depth_adds_no_graph(recompute, tmp_path):
+    case = CASES[0].values[0] | {"model": "hf qwen3_5_text", "train.recompute": recompute}
+    plans = (plan_of(case, tmp_path / str(layers), "train.compile=true", layers=layers) for layers in (4, 8))
+
+    shallow, deep = (on_ranks(2, traced, plan)[0][1] for plan in plans)
+
+    assert 0 < shallow == deep

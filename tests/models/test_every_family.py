@@ -19,8 +19,9 @@ SAMPLE = {
     "mistral3": "packed",  # has no causal class
     "qwen2_5_vl": "packed",
     "granite": "whole-logits",
-    "qwen3_5_moe": "padded",  # trains without its tower, and is exported with it
-    "nemotron_h": "padded",
+    "qwen3_5_moe": "packed",  # trains without its tower, and is exported with it
+    "nemotron_h": "packed",
+    "mamba": "packed",
 }
 PUBLISHED = {"granite": {"logits_scaling": 8.0}}  # the default is 1, which needs no other route
 

@@ -1,12 +1,18 @@
 """The device's attention and grouped products against their formulas in float64. `make gpu-check` runs these."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from tests.support.attention import HEADS, batch_of, ours_and_plain, random_inputs
 from tests.support.device import DEVICE, fused_attention, needs_devices, or_fp16
+from trainyard.config.sections.model import Model
+from trainyard.plan.shape import decoder_shape
 from trainyard_plugins.base.batch import DeviceBatch
 from trainyard_plugins.models.attention import Documents, attend, kernels_used
+from trainyard_plugins.models.attention.operator import approved
+from trainyard_plugins.models.attention.trials import approve_fastest
 from trainyard_plugins.models.decoder.grouped import grouped_linear
 
 pytestmark = needs_devices(1)
@@ -55,6 +61,16 @@ def test_windows(dtype, window, has_sinks):
 def test_softcap(dtype, window):
     assert_close(*ours_and_plain(ROWS, softcap=1.5, window=window, head_dim=64, device=DEVICE, dtype=dtype), dtype)
     assert kernels_used == {"tiled"}
+
+
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_the_fastest_kernel_passes_its_trial_and_is_the_formula(softcap):
+    shape, dtype = decoder_shape(Model(hidden=256, heads=HEADS, kv_heads=2), 257), DTYPES[or_fp16("bf16")]
+
+    with mock.patch.dict(approved):
+        assert approve_fastest(shape, softcap, torch.empty(0, device=DEVICE).device, dtype) == []
+        print(approved)
+        assert_close(*ours_and_plain(ROWS, softcap=softcap, head_dim=64, device=DEVICE, dtype=dtype), dtype)
 
 
 def test_dropout_is_the_formula_with_one_mask_in_forward_and_backward(dtype):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 import zipfile
 from importlib.metadata import PathDistribution
 
@@ -14,10 +13,12 @@ from packaging.utils import canonicalize_name
 
 from tests.support.commands import succeeded, wait_until
 from tools.bundle import ROOT
+from tools.gpu_check import BENCHMARKS, list_checks
 from tools.timed_checks import Check, run_checks
 
 # docs/gpu-hosts.md lists these.
 ON_THE_HOST = "einops jinja2 msgpack ninja numpy packaging psutil py-cpuinfo pyyaml rich safetensors torch tqdm"
+ON_THE_HOST += " transformers huggingface-hub"
 
 
 def python(name, program, limit_seconds=60):
@@ -29,8 +30,8 @@ def tool(name, *words, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
-def run(folder, checks, seconds=60):
-    passed = run_checks(checks, time.monotonic() + seconds, "# Heading", folder / "report.md")
+def run(folder, checks):
+    passed = run_checks(checks, "# Heading", folder / "report.md")
     return passed, (folder / "report.md").read_text()
 
 
@@ -64,13 +65,12 @@ def test_a_check_that_hangs_ends_with_its_children(tmp_path):
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())), seconds=10)
 
 
-@pytest.mark.slow
-def test_the_budget_cuts_a_check_short_and_leaves_out_the_rest(tmp_path):
-    passed, report = run(tmp_path, [python("long", "import time; time.sleep(30)"), python("late", "")], seconds=1)
+def test_the_checks_and_the_benchmarks_each_fit_ten_minutes_and_the_defaults_come_first():
+    checks = list_checks("cuda", has_several=False)
 
-    assert not passed
-    assert "| long | FAILED: out of time |" in report
-    assert "| late | NOT RUN |" in report
+    assert checks[0].name == "defaults"
+    for is_benchmark in (False, True):
+        assert sum(check.limit_seconds for check in checks if (check.name in BENCHMARKS) == is_benchmark) <= 540
 
 
 def test_without_a_gpu_nothing_runs(tmp_path):
@@ -93,8 +93,8 @@ def test_the_bundle_is_small_and_meets_every_need_that_the_host_does_not(tmp_pat
         ]
     versions = {canonicalize_name(package.name): package.version for package in held}
 
-    assert sum(wheel.stat().st_size for wheel in wheels) < 40 << 20
-    assert "trainyard" in versions
+    assert sum(wheel.stat().st_size for wheel in wheels) < 60 << 20  # of which bitsandbytes is 48
+    assert versions.keys() >= {"trainyard", "peft", "bitsandbytes"}
     host = {"python_version": "3.12", "platform_machine": "x86_64", "extra": ""}
     for need in (Requirement(line) for package in held for line in package.requires or ()):
         name = canonicalize_name(need.name)

@@ -48,6 +48,7 @@ CASES = [
         f"parallel.tp=2 parallel.pp=2 precision=bf16 precision.main_grad=false batch.accumulation=4 {SMALL_BUCKETS}",
     ),
     (4, 1, f"model=tiny_moe parallel.ep=2 {SMALL_BUCKETS}"),
+    (4, 3, f"model=tiny_moe parallel.ep=2 batch.micro_size=8 {SMALL_BUCKETS} {PREFETCH}"),
     (2, 1, "parallel.cp=2 batch.micro_size=16"),
     (4, 1, f"{CP_OVER_KV_HEADS} {SMALL_BUCKETS}"),
     (2, 1, "parallel.tp=2 parallel.sequence=true batch.micro_size=16"),

@@ -62,11 +62,11 @@ def words_of(case):
     return [*free, *(f"{name}={value}" for name, value in case.items() if "." in name or name == "precision")]
 
 
-def plan_of(case, folder, *more):
+def plan_of(case, folder, *more, layers=LAYERS):
     kind, family = case["model"].split()
-    changes = {"num_hidden_layers": LAYERS, "initializer_range": 0.05}
+    changes = {"num_hidden_layers": layers, "initializer_range": 0.05}
     changes |= {"output_router_logits": False} if family == "qwen3_moe" else {}
-    changes |= {"layer_types": ["linear_attention", "full_attention"] * 2} if "3_5" in family else {}
+    changes |= {"layer_types": ["linear_attention", "full_attention"] * (layers // 2)} if "3_5" in family else {}
     words = [f"model={kind}", f"model.path={save_model(folder, family, **changes)}", *PACKED, *words_of(case), *more]
     words += ["cluster.device=cpu", "cluster.procs_per_node=2", "batch.micro_size=1", f"batch.accumulation={PASSES}"]
     words += ["precision.loss_scale.initial=64"] * (case["precision"] == "fp16")

@@ -73,6 +73,10 @@ def fused_attention(is_half):
     return "flash" if is_half and has_ampere() else "efficient"
 
 
+def without_versions(kernels):
+    return {"flash" if name.startswith(("flash", "cudnn")) else name for name in kernels}
+
+
 def has_ampere():
     return ON_GPU and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 

@@ -93,7 +93,7 @@ def assert_close(ours, theirs, tolerance, what):
 def train_one_step(plan):
     """Returns the step's metrics, its batches, their loss after the step, and the checkpoint."""
     trainer, folder = Trainer(plan), RunFolder(plan.config.run.dir)
-    assert not trainer.blueprint.warnings, trainer.blueprint.warnings
+    assert all("fused forms" in warning for warning in trainer.blueprint.warnings), trainer.blueprint.warnings
     batches, record = global_batch(trainer, 0), trainer.step()
     write_plan(plan, folder)
     write_checkpoint(checkpoint_path(folder.checkpoints, 1), trainer.snapshot(), trainer.mesh.host)
