@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,9 +42,12 @@ def with_fusion(blueprint: Blueprint, plan: Plan, device: torch.device) -> Bluep
 
 
 def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_blocks: bool) -> list[str]:
-    """Only the modules in blocks: elsewhere, stage 3 gathers a weight when the module that holds it is called."""
-    from trainyard_plugins.models.hf.swaps import ADAPTERS, swap_in  # the built-in decoder needs no transformers
+    """Only the modules in blocks, and the last norm. Elsewhere, stage 3 gathers an adapter when it is called."""
+    from trainyard_plugins.models.hf.swaps import ADAPTERS, NORMS, swap_in  # the built-in decoder needs no transformers
 
+    model: Any = blueprint.model
+    if not plan.config.precision.autocasts:
+        swap_in(model.get_decoder().children(), [NORMS])
     modules = [module for block in blueprint.blocks for module in block.modules()]
     if prefers_onednn(device, DTYPES[plan.config.precision.dtype]):
         for layer in modules:

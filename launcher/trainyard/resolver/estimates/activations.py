@@ -153,6 +153,12 @@ def in_flight(work: Workload, share: Share) -> int:
     return min(work.batch.accumulation, work.degrees.pp - share.stage)
 
 
+def received_bytes(work: Workload, share: Share) -> int:
+    """A later stage has a buffer to receive into, a copy for each micro-batch in flight, and a gradient to send."""
+    hidden_state = work.tokens * work.shape.hidden * work.weight_bytes // work.stream_parts
+    return 0 if share.is_first else (2 + in_flight(work, share)) * hidden_state
+
+
 def logits_bytes(work: Workload, share: Share) -> int:
     """Returns the bytes of one chunk, in fp32 beside the format that it was computed in."""
     if not share.is_last or work.config.task.has_score_head:
@@ -165,4 +171,5 @@ def logits_bytes(work: Workload, share: Share) -> int:
     each = FP32 * (1 + (work.shape.family == "gemma2")) + work.activation_bytes % FP32
     if work.on_gpu or work.config.train.compile:  # the kernel works in place
         each = work.activation_bytes
-    return chunk * work.vocab_rows * each + _cast_weights(work, share.head)
+    of_hidden = (work.tokens + chunk) * work.shape.hidden * work.activation_bytes  # their gradient is formed at once
+    return chunk * work.vocab_rows * each + of_hidden + _cast_weights(work, share.head)

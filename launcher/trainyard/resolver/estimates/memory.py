@@ -69,7 +69,8 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     """Yields activations, logits and buffers beyond the state, at each moment of a step that can be its peak."""
     stage, single_pass = work.sharding.stage, work.batch.accumulation == 1
     kept, flowing = activations.kept_bytes(work, share), activations.backward_bytes(work, share)
-    held, extra = kept * activations.in_flight(work, share), transient_buffers(work, share)
+    held = kept * activations.in_flight(work, share) + activations.received_bytes(work, share)
+    extra = transient_buffers(work, share)
     share = work.trained(share)
     # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.
     absent = state.gradients if stage in (1, 2) and single_pass else 0

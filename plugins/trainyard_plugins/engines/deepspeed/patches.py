@@ -121,6 +121,8 @@ def take_over_pipeline_step(engine: Any, reduce_tied: Callable[[], None]) -> Non
     def backward(self: Any, buffer_id: int) -> None:
         if self.is_last_stage():
             DeepSpeedEngine.backward(self, self.loss, scale_wrt_gas=False)
+            # Its graph would keep the micro-batch's input, and that input's gradient.
+            self.loss = self.pipe_buffers["outputs"][buffer_id] = self.loss.detach()
         else:
             backward_pass(self, buffer_id)
 
