@@ -117,6 +117,7 @@ def _as_it_ran(work: Workload, row: dict[str, str]) -> Workload:
     return replace(
         work,
         shape=shape,
+        is_fused=False,
         whole_logits=row["framework"].startswith(WHOLE_LOGITS),
         splits_vocab=True,
         attention=EAGER if row["attention"] == "fused_softmax" else work.attention,

@@ -20,7 +20,7 @@ Written by `make matrix`, from {count} runs on CPU ranks over gloo. None of them
 Each run takes three SGD steps beside one plain fp32 process. A cell is the largest distance between the two
 sets of weights after a step, as a share of that step's change. `parallel.sequence`, `sharding.group_size`, level,
 `main_grad`, `delay_scale`, overlap, recomputation, offload, clipping and `optimizer.groups` vary between the runs, so
-that every pair of values that `trainyard check` accepts occurs. It refuses pp with stage 2 or 3, and ep with stage 3.
+that every pair of values that `trainyard check` accepts occurs. It refuses pp with stage 2 or 3.
 """
 ROUNDING_INTRODUCTION = """
 ## fp8, Muon and small moments

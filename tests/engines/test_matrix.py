@@ -21,16 +21,15 @@ def test_the_cases_leave_out_only_pairs_that_cannot_be():
     covered = {pair for case in [*CASES, *covering(world=4, rounding=True)] for pair in pairs(case)}
     impossible = [
         *[(("pp", 2), other) for other in [("stage", 2), ("stage", 3), ("overlap", True)]],
-        (("ep", 2), ("stage", 3)),
         (("stage", 0), ("offload", "optimizer")),
         *itertools.product(
             [("offload", "param"), ("offload", "both")],
-            [("pp", 2), ("ep", 2), ("stage", 0), ("stage", 1), ("stage", 2)],
+            [("pp", 2), ("stage", 0), ("stage", 1), ("stage", 2)],
         ),
         *[(("precision", "fp32"), other) for other in [("level", "O1"), ("main_grad", True), ("delay_scale", True)]],
         (("level", "O1"), ("main_grad", True)),
         (("sequence", True), ("tp", 1)),
-        *[(("groups_of_shards", 2), other) for other in [("pp", 2), ("ep", 2), *(("stage", n) for n in range(3))]],
+        *[(("groups_of_shards", 2), other) for other in [("pp", 2), *(("stage", n) for n in range(3))]],
         *itertools.product([("fp8", "tensorwise"), ("fp8", "rowwise")], [("precision", "fp32"), ("precision", "fp16")]),
     ]
 

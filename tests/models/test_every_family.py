@@ -21,7 +21,7 @@ SAMPLE = {
     "granite": "whole-logits",
     "qwen3_5_moe": "packed",  # trains without its tower, and is exported with it
     "nemotron_h": "packed",
-    "mamba": "packed",
+    "mamba": "packed",  # has no attention
 }
 PUBLISHED = {"granite": {"logits_scaling": 8.0}}  # the default is 1, which needs no other route
 

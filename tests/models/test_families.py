@@ -21,6 +21,7 @@ from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.build import build_blueprint
+from trainyard_plugins.models.hf import state
 from trainyard_plugins.models.hf.unpacking import PADDING, unpack
 from trainyard_plugins.verification.plain_models import transformers_model
 
@@ -47,7 +48,7 @@ def loss_of(blueprint, batch=PACKED):
 
 
 STAY_PACKED = [*FAMILIES, "gemma", "gemma3_text", "gpt_oss", "olmo2", "phi3", "qwen2_moe", "qwen3_moe", "smollm3"]
-ROUTES = dict.fromkeys(STAY_PACKED, PACKED_ROUTE) | {"cohere": WHOLE_LOGITS, "bloom": PADDED, "mamba": PADDED}
+ROUTES = dict.fromkeys(STAY_PACKED, PACKED_ROUTE) | {"cohere": WHOLE_LOGITS, "bloom": PADDED, "mamba": PACKED_ROUTE}
 
 
 @pytest.mark.parametrize("family", ROUTES)
@@ -88,7 +89,8 @@ def test_what_only_long_rows_bring_out_is_found_before_the_first_step(tmp_path, 
     assert loss_of(long, batch) == pytest.approx(mean_loss(load(tmp_path), [batch]).item(), rel=1e-6)
 
 
-def test_a_state_that_crosses_documents_is_found_while_its_weights_are_still_zero(tmp_path):
+def test_a_state_that_crosses_documents_is_found_while_its_weights_are_still_zero(tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "mixers", lambda _: [])  # as for a family of a new build
     model = load(save_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"]))
     torch.nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
     model.save_pretrained(tmp_path)

@@ -3,8 +3,24 @@
 import pytest
 
 from tests.support.hf_models import save_model
-from tests.support.hf_runs import documents, load, measures, plain_steps, train, update_error
+from tests.support.hf_runs import (
+    SETTINGS,
+    documents,
+    load,
+    measures,
+    plain_steps,
+    short_documents,
+    train,
+    train_on_rank,
+    update_error,
+)
+from tests.support.plans import plan_for
+from tests.support.ranks import on_ranks
 from trainyard.cli import main
+from trainyard.runs.folder import RunFolder
+from trainyard_plugins.base.mesh import build_mesh
+from trainyard_plugins.checkpoints.resume import newest_intact
+from trainyard_plugins.training.trainer import Trainer
 
 SEQUENCE = "model=hf parallel.tp=2 parallel.sequence=true"
 LLAMA_31 = {
@@ -72,3 +88,30 @@ def test_a_layout_learns_what_plain_transformers_learns(tmp_path, family, ranks,
     assert len(list(documents(steps[0]))) > 16, "the rows hold several documents"
     assert measures(records) == pytest.approx(plain_steps(plain := load(start), steps), rel=1e-4)
     assert update_error(load(tmp_path / "out"), plain, load(start)) < 1e-4
+
+
+def resume(plan):
+    mesh = build_mesh(plan.parallel, plan.device)
+    trainer = Trainer(plan, newest_intact(RunFolder(plan.config.run.dir).checkpoints, mesh.host, print))
+    record = trainer.step()
+    trainer.close()
+    return record
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_stages_and_sharded_experts_resume_from_each_other(tmp_path, optimizer, order):
+    start = save_model(tmp_path / "start", "deepseek_v3", tie_word_embeddings=True)
+    own = [word for word in SETTINGS if not word.startswith("optimizer")]
+    words = [*short_documents(tmp_path), *own, "model=hf", f"model.path={start}", f"optimizer={optimizer}"]
+    first, second = (["parallel.pp=2"], ["parallel.ep=2", "sharding.stage=3"])[::order]
+
+    def plan(run, *more):
+        return plan_for(*words, "optimizer.lr=0.01", "cluster.procs_per_node=2", f"run.dir={tmp_path / run}", *more)
+
+    unbroken = on_ranks(2, train_on_rank, plan("unbroken", "train.steps=3"))[0][0]
+    on_ranks(2, train_on_rank, plan("run", *first))
+
+    resumed = on_ranks(2, resume, plan("run", "train.steps=3", *second))[0]
+    assert measures([resumed]) == pytest.approx(measures(unbroken[2:]), rel=1e-3 if optimizer == "muon" else 1e-4)

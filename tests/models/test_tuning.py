@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -61,6 +62,40 @@ def test_twenty_steps_of_qlora_are_those_of_transformers_with_peft(tmp_path, cli
     assert cli("export", tmp_path / "run", tmp_path / "adapter", "--adapter")[0] == 0
     assert_same_logits(hf_runs.load(tmp_path / "merged"), plain)
     assert_same_logits(in_four_bits(tmp_path / "adapter"), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "more"), [("mixtral", "parallel.ep=2"), ("gpt_oss", "lora.experts=true")])
+def test_the_export_of_qlora_has_each_expert_as_bitsandbytes_rounds_it(tmp_path, cli, family, more):
+    words = [*hf(tmp_path, family), "model.quantize=nf4", "lora.rank=4", more]
+    hf_runs.train(tmp_path / "one", 2, *words, "train.steps=1")
+    records, steps = hf_runs.train(tmp_path / "two", 2, *words)
+
+    assert cli("export", tmp_path / "one", tmp_path / "merged", "--dtype=fp32")[0] == 0
+
+    merged = hf_runs.load(tmp_path / "merged")
+    assert hf_runs.mean_loss(merged, steps[1]).item() == pytest.approx(records[1]["loss"], rel=1e-5)
+    if family == "mixtral":
+        own, rounded = (
+            model.model.layers[0].mlp.experts.down_proj[3] for model in (hf_runs.load(tmp_path / family), merged)
+        )
+        expected = dequantize_4bit(*quantize_4bit(own.detach(), compress_statistics=True, quant_type="nf4"))
+        assert not torch.equal(rounded, own)
+        torch.testing.assert_close(rounded, expected)
+
+
+def test_adapters_that_learned_on_unrounded_experts_keep_them(tmp_path):
+    words = [*hf(tmp_path, "mixtral"), "model.quantize=nf4"]
+    hf_runs.train(run := tmp_path / "run", 1, *words)
+    stored = json.loads((run / "plan.json").read_text())
+    assert stored.pop("quantizes_experts")
+    (run / "plan.json").write_text(json.dumps(stored))
+    again = " ".join([*hf_runs.short_documents(tmp_path), *hf_runs.SETTINGS, *words, "train.steps=3"])
+
+    for way in (f"run.dir={run}", f"train.init_from={run}"):
+        report = check(again, way)
+        assert not report.plan.quantizes_experts
+        assert "these adapters began so" in found(report, "quantize").message
 
 
 def _bytes_of_blocks(plan):

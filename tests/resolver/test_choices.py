@@ -159,7 +159,7 @@ def test_the_report_gives_the_length_in_epochs_and_tokens(cli, chats):
         ("sharding.stage=null train.steps=null", {"sharding.stage": 1, "train.steps": 100}),
         (f"model=llama3_8b {H100S}", {"train.compile": True}),
         (f"model=llama3_8b {H100S} train.steps=2", {"train.compile": False}),
-        (f"model=mixtral_8x7b {H100S} cluster.nodes=4 parallel.ep=8", {"train.compile": False}),
+        (f"model=mixtral_8x7b {H100S} cluster.nodes=4 parallel.ep=8 train.steps=9000", {"train.compile": True}),
     ],
 )
 def test_an_unset_key_follows_those_that_are_set(asked, expected):

@@ -13,7 +13,6 @@ TWO = "cluster.device=cpu cluster.procs_per_node=2"
 
 def start(kind, settings):
     import deepspeed
-    from deepspeed.moe.layer import MoE
 
     from trainyard.plan import Degrees
     from trainyard_plugins.base.mesh import build_mesh
@@ -25,8 +24,6 @@ def start(kind, settings):
     model = nn.Sequential(*layers)
     if kind == "pipeline":
         model = deepspeed.PipelineModule(layers, num_stages=2)
-    elif kind == "experts":
-        model = MoE(8, layers[0], num_experts=2, ep_size=2)
     config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True} | settings
     config["zero_force_ds_cpu_optimizer"] = False
     config["zero_optimization"] = {"reduce_bucket_size": 1000} | settings.get("zero_optimization", {})
@@ -63,7 +60,6 @@ def zero(stage, **more):
 FAILURES = [
     ("parallel.pp=2 sharding.stage=2", "pipeline-zero-stage", "pipeline", zero(2), "incompatible with pipeline"),
     ("parallel.pp=2 sharding.stage=3", "pipeline-zero-stage", "pipeline", zero(3), "incompatible with pipeline"),
-    ("model=tiny_moe parallel.ep=2 sharding.stage=3", "experts-zero-stage", "experts", zero(3), "MoE"),
     (
         "parallel.dp=2 batch.global_size=6 batch.micro_size=2",
         "batch-divides",

@@ -30,7 +30,11 @@ REFUSED = [
     (f"{RANKS}=4 sharding.stage=3 sharding.group_size=3", "group-divides-dp", "sharding.group_size=4"),
     ("parallel.cp=2 model._target_=tests.support.models.Mixer", "cp-model", "parallel.cp=1"),
     (f"{RANKS}=8 parallel.pp=8", "pp-within-layers", "parallel.pp=4"),
-    (f"model=tiny_moe {RANKS}=2 parallel.ep=2 sharding.stage=3", "experts-zero-stage", "sharding.stage=2"),
+    (
+        f"model=tiny_moe {RANKS}=4 parallel.ep=4 sharding.stage=3 sharding.group_size=2",
+        "ep-divides-group",
+        "sharding.group_size=4",
+    ),
     (f"model=tiny_moe {RANKS}=3 parallel.ep=3", "ep-divides-experts", "parallel.ep=1"),
     (f"model=tiny_moe {RANKS}=2 parallel.ep=4", "ep-divides-dp", "parallel.ep=2"),
     ("sharding.stage=0 sharding.offload_optimizer=true", "offload-needs-stage", "sharding.stage=1"),
@@ -146,7 +150,8 @@ def test_a_family_with_no_formula_of_ours_is_counted_by_transformers(model_folde
 
 
 @pytest.mark.parametrize(
-    ("family", "degree", "advised"), [("llama", "pp", "model=llama"), ("opt", "tp", "parallel.tp=1 sharding.stage=3")]
+    ("family", "degree", "advised"),
+    [("opt", "pp", "parallel.pp=1 sharding.stage=3"), ("opt", "tp", "parallel.tp=1 sharding.stage=3")],
 )
 def test_a_model_that_cannot_be_split_is_refused_and_the_advice_passes(model_folder, family, degree, advised):
     folder = model_folder(**SMALL_LLAMA | {"model_type": family})

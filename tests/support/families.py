@@ -142,7 +142,7 @@ def check(source, *overrides):
 
 def train_family(source):
     """Returns the result and the route, or the cause of a refusal."""
-    for name, overrides in (("whole", ["optimizer.lr=0.5"]), ("lora", ["lora.rank=4", "optimizer.lr=2"])):
+    for name, overrides in (("whole", ["optimizer.lr=0.5"]), ("lora", ["lora.rank=4", "optimizer.lr=3"])):
         report = check(source, f"run.dir={source.parent / name}", *overrides)
         if not report.ok:
             return REFUSED, report.errors[0].message

@@ -44,7 +44,7 @@ def short_documents(folder):
     return ["data=text", f"data.path={path}", "data.tokenizer=bytes"]
 
 
-def _train(plan):
+def train_on_rank(plan):
     trainer, folder = Trainer(plan), RunFolder(plan.config.run.dir)
     records = [trainer.step() for _ in range(plan.steps)]
     batches = [global_batch(trainer, step) for step in range(plan.steps)]
@@ -59,7 +59,7 @@ def train(run, ranks, *overrides):
     """Each step's metrics, and its global batch."""
     data = short_documents(run.parent)
     plan = plan_for(*data, *SETTINGS, f"run.dir={run}", f"cluster.procs_per_node={ranks}", *overrides)
-    return on_ranks(ranks, _train, plan)[0]
+    return on_ranks(ranks, train_on_rank, plan)[0]
 
 
 def load(folder):

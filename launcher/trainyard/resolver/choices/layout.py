@@ -129,7 +129,7 @@ def _with_compilation(draft: Draft) -> Draft:
 def _seconds_saved_by_compiling(draft: Draft) -> float:
     """Returns those of a step. The work between the products is the same in every layout, so one rank does it all."""
     alone = dict.fromkeys(("parallel.dp", "parallel.cp", "parallel.tp", "parallel.pp", "parallel.ep"), 1)
-    alone |= {"cluster.nodes": 1, "cluster.procs_per_node": 1}
+    alone |= {"cluster.nodes": 1, "cluster.procs_per_node": 1, "sharding.stage": 1, "train.recompute": False}
     work = Workload.of(with_values(draft, alone), BatchSizes(draft.global_size, draft.global_size, 1))
     compiled = replace(work, config=changed_config(work.config, {"train.compile": True}))
     hardware = assumed_hardware(draft)

@@ -20,8 +20,7 @@ INNER_TENSORS = {"gpt2": 2, "gpt_neox": 2, "gpt_oss": 7}  # that an MLP keeps, w
 def _norm(work: Workload, readers: int, parts: int = 1) -> float:
     """Bytes for each element: what the norm keeps, over `parts` ranks, and its output as the next matrices keep it."""
     output = work.activation_bytes * (readers if work.precision.autocasts else 1)  # each makes its own cast
-    is_fused = not work.precision.autocasts or (work.on_gpu and work.is_built_in)
-    if is_fused or work.shape.mlp_matrices == 2:  # it keeps its input
+    if work.is_fused or (work.on_gpu and work.is_built_in) or work.shape.mlp_matrices == 2:  # it keeps its input
         return work.weight_bytes / parts + output
     in_fp32 = work.is_built_in or work.shape.family == "gemma2"
     for_gain = 0 if work.adapters else FP32 if in_fp32 else work.weight_bytes  # a frozen gain has no gradient
@@ -80,7 +79,7 @@ def _products(work: Workload) -> int:
 def _mlp(work: Workload) -> int:
     """Returns the bytes for each token. Routing is taken to be even."""
     shape = work.shape
-    inner = work.own_ffn * INNER_TENSORS.get(shape.family, 3 + work.precision.autocasts) * work.activation_bytes
+    inner = work.own_ffn * INNER_TENSORS.get(shape.family, 3 if work.is_fused else 4) * work.activation_bytes
     if not shape.experts:
         return inner
     routed = (2 + work.precision.autocasts) * shape.hidden * work.activation_bytes  # each visit's input and result
@@ -100,7 +99,14 @@ def _measured_over_counted(work: Workload) -> float:
         return 1
     per_token, per_pair = work.survey.kept[dtype]
     as_measured = replace(
-        work, degrees=ONE_RANK, stream_parts=1, precision=PURE[dtype], on_gpu=False, adapters=0, dropout=False
+        work,
+        degrees=ONE_RANK,
+        stream_parts=1,
+        precision=PURE[dtype],
+        on_gpu=False,
+        adapters=0,
+        dropout=False,
+        is_fused=True,
     )
     return (per_token + per_pair * work.seq_len) / _counted(as_measured)
 

@@ -16,6 +16,7 @@ from trainyard.resolver.estimates.workload import FP32, Share, Workload
 
 # How often an operation reads or writes a tensor of its own width, in forward. Backward takes about twice as many.
 FUSED_NORM, PLAIN_NORM, RESIDUAL, ROTARY, GATE, ACTIVATION, ROUTING = 2, 18, 4, 12, 5, 2, 6
+FUSED_ROTARY, FUSED_GATE = 2, 3
 SCORES, TILED_SCORES, CHUNKED_LOGITS, WHOLE_LOGITS = 4, 7, 4, 6
 ADAPTED_LAYER = 4  # an adapter reads its layer's input, and scales its own output and adds it
 # The kernels of a block's forward pass.
@@ -100,8 +101,13 @@ def _peak_tflops(work: Workload, gpu: Accelerator) -> float:
 
 
 def _has_plain_norms(work: Workload) -> bool:
-    """transformers spells out its RMS norm in fp32, and so does torch on the CPU."""
-    return work.shape.mlp_matrices == 3 and not (work.is_built_in and work.on_gpu)
+    """transformers spells out its RMS norm in fp32, and on the CPU ours takes several passes too."""
+    return work.shape.mlp_matrices == 3 and not (work.on_gpu and (work.is_built_in or work.is_fused))
+
+
+def _runs_kernels(work: Workload) -> bool:
+    """What the compiler gains on a whole block is fitted to runs without them."""
+    return work.is_fused and work.on_gpu and not work.config.train.compile
 
 
 def _between_products(work: Workload) -> float:
@@ -112,12 +118,13 @@ def _between_products(work: Workload) -> float:
     inner = shape.experts_per_token * work.own_ffn
     elements = 2 * (norm + RESIDUAL) * shape.hidden / work.stream_parts
     if shape.mlp_matrices == 3:
-        elements += (ROTARY + norm * shape.head_norms) * heads + GATE * inner
+        rotary, gate = (FUSED_ROTARY, FUSED_GATE) if _runs_kernels(work) else (ROTARY, GATE)
+        elements += (rotary + norm * shape.head_norms) * heads + gate * inner
     else:
         elements += ACTIVATION * inner
     if shape.experts:  # tokens are sorted by expert and back, and once more among those that arrive
         elements += ROUTING * shape.experts_per_token * shape.hidden * (2 if work.degrees.ep > 1 else 1)
-    if work.adapters:
+    if work.adapters and not work.is_fused:
         elements += ADAPTED_LAYER * (2 * shape.hidden + heads + 2 * inner)
     return elements * work.activation_bytes + rounded_elements(work) * (3 if work.config.train.compile else 6 * FP32)
 

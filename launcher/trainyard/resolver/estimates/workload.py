@@ -73,6 +73,7 @@ class Workload:
     whole_logits: bool  # a task of the user's may ask for them, or the model's own code forms them
     splits_vocab: bool  # a Hugging Face model's embeddings stay whole under tp
     dropout: bool  # on the residual stream
+    is_fused: bool  # norms, rotary positions, activations and adapters are ours, and not the model's own ops
     recompute: bool | str
     precision: Precision
     sharding: Sharding
@@ -107,6 +108,7 @@ class Workload:
             whole_logits=may_ask_for_logits(config) or (config.model.is_hugging_face and draft.route != PACKED),
             splits_vocab=draft.shape.family == "decoder",
             dropout=has_dropout(draft, "resid_pdrop", "hidden_dropout"),
+            is_fused=not config.precision.autocasts,
             recompute=config.train.recompute,
             precision=config.precision,
             sharding=config.sharding,

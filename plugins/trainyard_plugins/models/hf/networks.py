@@ -90,6 +90,10 @@ class PackedNetwork(nn.Module):
 class _Catcher(nn.Module):
     """Stands in for the output layer while the model runs, and keeps its input."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = torch.empty(0, dtype=dtype)  # Mamba asks for its format
+
     def forward(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
         return hidden.detach()[..., :0]
@@ -110,7 +114,8 @@ class ChunkedNetwork(PackedNetwork):
         return self.criterion(prediction, batch, loss_weight)
 
     def _run(self, inputs: dict[str, Any], batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
-        head, catcher = self.model.get_submodule(self.head_name), _Catcher()
+        head = self.model.get_submodule(self.head_name)
+        catcher = _Catcher(head.weight.dtype)
         self.model.set_submodule(self.head_name, catcher)
         try:
             result = self.model(**inputs)

@@ -162,18 +162,15 @@ def _with_rotary(function: Any, rotary: Callable[..., Any]) -> Any:
 @cache
 def _checked_rotary(own: Any) -> Callable[..., Any] | None:
     """A family's function takes the queries and the keys, or one of them. It may turn only a part of each head."""
-    forms: dict[str, Any] = {
-        "q k cos sin unsqueeze_dim": (_rotate_both, (6, 3)),
-        "x cos sin unsqueeze_dim": (_rotate_one, (6,)),
-    }
     function = getattr(own, "forward", own)  # transformers makes a module of one that the hub has a kernel for
     parameters = inspect.signature(function).parameters if callable(function) else {}
-    if " ".join(parameters) not in forms:
+    forms: dict[str, Any] = {"q k cos sin unsqueeze_dim": _rotate_both, "x cos sin unsqueeze_dim": _rotate_one}
+    if (ours := forms.get(" ".join(parameters))) is None:
         return None
-    ours, counts = forms[" ".join(parameters)]
-    heads = [torch.randn(2, count, 4, WIDTH) for count in counts]
+    q, k = (torch.randn(2, heads, 4, WIDTH) for heads in (6, 3))
+    calls = [[q]] if "k" not in parameters else [[q, k], [q]] if parameters["k"].default is None else [[q, k]]
     for cos, sin in (torch.randn(2, 2, 4, WIDTH // 2), torch.randn(2, 2, 4, WIDTH)):
-        if agree(partial(own, cos=cos, sin=sin), partial(ours, cos=cos, sin=sin), heads):
+        if all(agree(partial(own, cos=cos, sin=sin), partial(ours, cos=cos, sin=sin), heads) for heads in calls):
             return ours
     return None
 
@@ -182,8 +179,9 @@ def _rotate_one(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> 
     return rotate(x, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
 
 
-def _rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-    return _rotate_one(q, cos, sin, unsqueeze_dim), _rotate_one(k, cos, sin, unsqueeze_dim)
+def _rotate_both(q: Tensor, k: Tensor | None = None, cos: Any = None, sin: Any = None, unsqueeze_dim: int = 1) -> Any:
+    queries = _rotate_one(q, cos, sin, unsqueeze_dim)
+    return queries if k is None else (queries, _rotate_one(k, cos, sin, unsqueeze_dim))
 
 
 def _adapter(layer: Any) -> bool | None:

@@ -15,6 +15,7 @@ from trainyard.runs.folder import RunFolder
 from trainyard.units import format_bytes, format_seconds
 from trainyard_plugins.base.callback import Callback, RunContext
 from trainyard_plugins.base.dtypes import DTYPES
+from trainyard_plugins.base.products import multiply
 
 TIMED_STEPS = 20  # after which a run says how it compares with its estimate
 
@@ -41,7 +42,7 @@ def peak_flops(dtype: str, device: torch.device) -> float:
     seconds = []
     for _ in range(8):
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * side**3 / min(seconds)
 
