@@ -142,7 +142,8 @@ def _plain(draft: Draft, reason: str) -> Draft:
         staged = (with_choices(draft, {"sharding.stage": stage}, reason) for stage in STAGES)
         draft = next((each for each in staged if gives_effect(each) and not is_refused(each)), draft)
     with suppress(Underivable):
-        if draft.device == "cuda" and draft.parallel.reducing > 1 and draft.parallel.pp == 1:
+        gains = draft.device == "cuda" or draft.config.sharding.stage == 3  # the one stage that overlaps on the CPU
+        if gains and draft.parallel.reducing > 1 and draft.parallel.pp == 1:
             draft = with_choices(draft, {"sharding.overlap": True}, reason)
     with suppress(Underivable):
         draft = with_choices(draft, {"batch.micro_size": draft.batch.micro_size}, reason)
