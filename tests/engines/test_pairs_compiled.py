@@ -8,6 +8,9 @@ import torch
 
 from tests.support.chosen_settings import CASES, plan_of
 from tests.support.compiling import only_blocks_compiled
+from tests.support.device import PACKED
+from tests.support.hf_models import save_model
+from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
 from trainyard_plugins.verification.comparison import compare
 from trainyard_plugins.verification.verdict import plan_faults
@@ -45,3 +48,15 @@ def test_around_the_layers_with_a_state_depth_adds_no_graph(recompute, tmp_path)
     shallow, deep = (on_ranks(2, traced, plan)[0][1] for plan in plans)
 
     assert 0 < shallow == deep
+
+
+@pytest.mark.parametrize("recompute", ["selective", "true"])
+def test_the_routers_logits_leave_a_compiled_block_for_the_balancing_loss(recompute, tmp_path):
+    model = save_model(tmp_path, "qwen3_moe", router_aux_loss_coef=1.0)
+    words = ["model=hf", f"model.path={model}", *PACKED, "cluster.device=cpu", "batch.global_size=2", "optimizer=sgd"]
+    plan = plan_for(*words, "train.compile=true", f"train.recompute={recompute}", "schedule.warmup_steps=0")
+
+    steps, graphs, _ = on_ranks(1, traced, plan)[0]
+
+    assert len(steps) == 2 and plan_faults(steps, plan) == []
+    assert graphs >= 1

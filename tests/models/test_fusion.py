@@ -82,12 +82,22 @@ class OtherGradientRMSNorm(LlamaRMSNorm):
         return self.weight * x * (x.detach().square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
 
 
+class RoundingRMSNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x).to(self.weight.dtype)
+
+
 def test_a_module_that_differs_only_at_the_edges_keeps_its_own_code():
-    modules = [ClampedMLP(tiny_config("llama")), EpsilonOutsideRMSNorm(32), OtherGradientRMSNorm(32)]
+    modules = [
+        ClampedMLP(tiny_config("llama")),
+        EpsilonOutsideRMSNorm(32),
+        OtherGradientRMSNorm(32),
+        RoundingRMSNorm(32),
+    ]
 
     swaps = swap_in(modules)
 
-    assert (swaps.made, len(swaps.declined)) == (set(), 3)
+    assert (swaps.made, len(swaps.declined)) == (set(), 4)
     assert not any("forward" in vars(module) for module in modules)
 
 
@@ -109,6 +119,33 @@ def test_products_through_onednn_are_torchs(monkeypatch):
     results = [function(*leaves).relu_() for function in (linear, torch.nn.functional.linear)]
 
     torch.testing.assert_close(*([each, *torch.autograd.grad(each.sin().sum(), leaves)] for each in results))
+
+
+def test_a_model_may_change_each_fused_result_in_place():
+    own = AutoModelForCausalLM.from_config(tiny_config("qwen3"))
+    add_adapters(own, Lora(rank=4))
+    swap_in((ours := copy.deepcopy(own)).modules())
+    for model in (own, ours):
+        for name, module in model.named_modules():
+            if name.endswith(("norm", "_proj")):
+                module.register_forward_hook(lambda _module, _inputs, result: result.mul_(1.5))
+
+    torch.testing.assert_close(gradients(ours), gradients(own), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.float32, 7), (torch.float16, 1)])
+def test_the_compiled_loss_takes_a_weight_for_each_token(dtype, tokens):
+    logits, targets, weights = (30 * torch.randn(tokens, 999)).to(dtype), torch.arange(tokens), torch.randn(tokens, 1)
+    exact = logits.double().requires_grad_()
+    losses = torch.nn.functional.cross_entropy(exact, targets, reduction="none")[:, None]
+
+    with mock.patch.dict(formulas._compiled):
+        assert compile_formulas([STATISTICS, SLOPE], CPU, dtype) is None
+        loss, slope = chunk_loss(logits, targets, weights, Vocabulary(999))
+
+    torch.testing.assert_close(loss, losses.float())
+    torch.testing.assert_close(slope, torch.autograd.grad(losses, exact, weights.double())[0].to(dtype))
 
 
 class Bytes(TorchDispatchMode):

@@ -81,3 +81,9 @@ def test_a_run_that_began_on_a_slower_route_stays_on_it(tmp_path):
     again = [*hf_runs.short_documents(tmp_path), *hf_runs.SETTINGS, *words, f"run.dir={run}", "train.steps=3"]
 
     assert (plan.route, check(" ".join(again)).plan.route) == ("packed", "padded")
+
+
+def test_cp_is_refused(tmp_path):
+    report = check(f"model=hf model.path={save_model(tmp_path, 'qwen3_5_text')} parallel.cp=2")
+
+    assert [(error.rule, error.fix) for error in report.errors] == [("cp-model", ["parallel.cp=1"])]

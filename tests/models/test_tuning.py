@@ -142,6 +142,7 @@ QLORA = "model.quantize=nf4 lora.rank=2"
         case(f"qwen3_moe {QLORA} lora.experts=true"),
         case(f"deepseek_v3 {QLORA} parallel.ep=2 sharding.stage=3"),
         case(f"qwen3 {QLORA} parallel.pp=2 lora.modules=[embed_tokens]"),
+        case("jamba lora.rank=2 sharding.stage=3 batch.micro_size=1"),
         case(f"qwen3_5_text {QLORA} sharding.stage=2 sharding.overlap=true"),
         case("model.freeze=[embed_tokens,layers.0] sharding.stage=3"),
         case(f"llama {QLORA} sharding.stage=1 train.recompute=selective", wide=True),

@@ -33,6 +33,7 @@ DELTA = {
 }
 SIZES = {
     "qwen3_5_text": LLAMA | DELTA,
+    "jamba": LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "intermediate_size": 24},
     "gpt2": BLOCKS,
     "gpt_neox": BLOCKS | {"intermediate_size": 50},
     "mistral": LLAMA | {"sliding_window": 5},

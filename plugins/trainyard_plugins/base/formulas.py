@@ -36,7 +36,7 @@ class Formula:
     def kernel(self, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
         """Raises an error if it cannot be compiled, or computes something else."""
         if (device, dtype) not in self.checked:
-            kernel = torch.compile(self.function, dynamic=True)
+            kernel = torch.compile(self.function, dynamic=True, options={"compile_threads": 1})  # no pool of processes
             results = (self._on_example(function, device, dtype) for function in (kernel, self.function))
             for found, expected in zip(*results, strict=True):
                 if not (found - expected).abs().max() <= ROUNDINGS * torch.finfo(dtype).eps * expected.abs().max():

@@ -25,9 +25,9 @@ def approve_fastest(shape: Shape, cap: float | None, device: torch.device, dtype
     approved.clear()
     used, words, key = set(kernels_used), [], (dtype, shape.head_dim)
     for name in _candidates(shape.head_dim, cap, device, dtype):
-        expected = _results(shape, cap, device, dtype)
-        approved[key] = name
         try:
+            expected = _results(shape, cap, device, dtype)
+            approved[key] = name
             pairs = zip(_results(shape, cap, device, dtype), expected, strict=True)
             if all((new - old).norm() <= ROUNDINGS * torch.finfo(dtype).eps * old.norm() for new, old in pairs):
                 break

@@ -6,6 +6,7 @@ The names of classes only say what to try. Each module's own code then runs besi
 import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType
@@ -99,6 +100,10 @@ def _norm(module: Any) -> bool | None:
     if own["weight"].ndim != 1 or type(module) is nn.RMSNorm:
         return None
     width, eps = len(own["weight"]), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    in_half = _stand_in(module, {"weight": torch.ones(width).bfloat16()}, {})
+    with suppress(RuntimeError):  # then its model never gives it fp32 beside such gains
+        if any(in_half.forward(x).dtype != x.dtype for x in (_tokens(width).bfloat16(), _tokens(width))):
+            return False
     other = _stand_in(module, {"weight": nn.Parameter(torch.randn(width))}, {})
     forms = (partial(_normalised, eps, offset) for offset in (0.0, 1.0))
     return _first_that_agrees(other, "forward", forms, _tokens(width), module)
