@@ -9,22 +9,20 @@ All learn the answers alone, adapt every linear layer at rank 16, clip, and reco
 
 import argparse
 import json
-import math
 import os
-import random
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks.fine_tuning import ANSWER_WORDS, MOST_WORDS, QUESTION_WORDS, SPREAD
 from benchmarks.layout import PLAIN
+from benchmarks.preference import write_records
 from benchmarks.race import markdown_table
+from trainyard_plugins.base.host_memory import reuse_pages
 
 OURS, SEQ_LEN, RANK, LR = "Trainyard", 2048, 16, 1e-4
 ROWS = {"cpu": 1, "cuda": 8}  # in a step
@@ -38,24 +36,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_chats(path: Path, count: int) -> None:
-    draw, words = random.Random(0), (files("trainyard") / "sample.txt").read_text().split()
-
-    def message(role: str, median: int) -> list[dict[str, str]]:
-        length = min(MOST_WORDS, math.ceil(draw.lognormvariate(math.log(median), SPREAD)))
-        start = draw.randrange(len(words) - length)
-        return [{"role": role, "content": " ".join(words[start : start + length])}]
-
-    with path.open("w") as file:
-        for _ in range(count):
-            record = {"prompt": message("user", QUESTION_WORDS), "completion": message("assistant", ANSWER_WORDS)}
-            print(json.dumps(record), file=file)
-
-
 def ours(asked: argparse.Namespace, chats: Path) -> float:
-    from trainyard_plugins.base.host_memory import reuse_pages
-
-    reuse_pages()  # as the agent does for its ranks
     import torch.distributed as dist
 
     from trainyard.launch.start import check_and_prepare
@@ -125,8 +106,9 @@ def trl(asked: argparse.Namespace, chats: Path) -> float:
 
 
 def run_contender(asked: argparse.Namespace) -> None:
+    reuse_pages()  # as Trainyard's agent does. On the CPU, TRL gains a third by it too
     with tempfile.TemporaryDirectory() as folder:
-        write_chats(chats := Path(folder, "chats.jsonl"), CONVERSATIONS[asked.device])
+        write_records(chats := Path(folder, "chats.jsonl"), CONVERSATIONS[asked.device], ["completion"])
         seconds = (ours if asked.contender == OURS else trl)(asked, chats)
     import torch
 

@@ -29,7 +29,8 @@ PAIRS_IN_A_BATCH, SEQ_LEN, LR = 4, 1024, 5e-6
 CONTENDERS = ("Trainyard", "TRL", "TRL, precomputed reference")
 
 
-def write_pairs(path: Path, count: int) -> None:
+def write_records(path: Path, count: int, sides: list[str]) -> None:
+    """Each has a prompt, and an answer under each name in `sides`."""
     draw, words = random.Random(0), (files("trainyard") / "sample.txt").read_text().split()
 
     def message(role: str, median: int) -> list[dict[str, str]]:
@@ -39,7 +40,7 @@ def write_pairs(path: Path, count: int) -> None:
 
     with path.open("w") as file:
         for _ in range(count):
-            answers = {side: message("assistant", ANSWER_WORDS) for side in ("chosen", "rejected")}
+            answers = {side: message("assistant", ANSWER_WORDS) for side in sides}
             print(json.dumps({"prompt": message("user", QUESTION_WORDS), **answers}), file=file)
 
 
@@ -108,7 +109,7 @@ def main() -> None:
     if arguments.contender:
         with tempfile.TemporaryDirectory() as folder:
             pairs, name = Path(folder, "pairs.jsonl"), arguments.contender
-            write_pairs(pairs, arguments.pairs)
+            write_records(pairs, arguments.pairs, ["chosen", "rejected"])
             timed(ours(arguments.model, pairs) if name == "Trainyard" else trl(arguments.model, pairs, name != "TRL"))
         print("\n" + json.dumps(spent | {"peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
         return
