@@ -21,6 +21,7 @@ from trainyard_plugins.base.formulas import Formula, compile_formulas
 from trainyard_plugins.models import fusion
 from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.converters.lora import add_adapters
+from trainyard_plugins.models.decoder import grouped
 from trainyard_plugins.models.hf.attention import install_attention
 from trainyard_plugins.models.hf.swaps import swap_in
 from trainyard_plugins.models.linear import linear
@@ -278,3 +279,26 @@ def test_the_compiled_formulas_train_the_plain_model(tmp_path, family, more):
     steps, were_compiled = on_ranks(2, compare_with_the_kernels_of_a_gpu, plan)[0]
 
     assert were_compiled and len(steps) == 2 and plan_faults(steps, plan) == []
+
+
+def step_with_a_kernel_that_skips_empty_groups(plan):
+    def leaving_nan(left, right, offs, product=torch.nn.functional.grouped_mm):
+        result, is_empty = product(left, right, offs=offs), offs.diff(prepend=offs[:1] * 0) == 0
+        skipped.append(right.ndim == 2 and bool(is_empty.any()))
+        return result.masked_fill_(is_empty[:, None, None], torch.nan) if skipped[-1] else result
+
+    skipped = []
+    with (
+        mock.patch.object(grouped, "skips_empty_groups", lambda _: True),
+        mock.patch("torch.nn.functional.grouped_mm", leaving_nan),
+    ):
+        return compare(plan, 1), any(skipped)
+
+
+def test_an_expert_with_no_token_gets_no_gradient_from_such_a_kernel(tmp_path):
+    model = f"model.path={save_model(tmp_path / 'model', 'mixtral', num_local_experts=64)}"
+    plan = plan_for("model=hf", model, *hf_runs.short_documents(tmp_path), *hf_runs.SETTINGS)
+
+    steps, has_skipped = on_ranks(1, step_with_a_kernel_that_skips_empty_groups, plan)[0]
+
+    assert has_skipped and len(steps) == 1 and plan_faults(steps, plan) == []

@@ -15,6 +15,7 @@ from trainyard_plugins.base.formulas import compile_formulas
 from trainyard_plugins.base.products import prefers_onednn
 from trainyard_plugins.models.attention import kernels_used
 from trainyard_plugins.models.attention.trials import approve_fastest
+from trainyard_plugins.models.decoder import grouped
 from trainyard_plugins.models.fused.gate import GATE, GATE_GRADIENTS
 from trainyard_plugins.models.fused.norm import NORM_GRADIENTS, NORMALISE
 from trainyard_plugins.models.fused.rotary import TURN
@@ -43,9 +44,14 @@ def with_fusion(blueprint: Blueprint, plan: Plan, device: torch.device) -> Bluep
 
 def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_blocks: bool) -> list[str]:
     """Only the modules in blocks, and the last norm. Elsewhere, stage 3 gathers an adapter when it is called."""
-    from trainyard_plugins.models.hf.swaps import ADAPTERS, NORMS, swap_in  # the built-in decoder needs no transformers
+    # The built-in decoder needs no transformers.
+    from trainyard_plugins.models.hf.parallel.experts import expert_stacks, run_grouped
+    from trainyard_plugins.models.hf.swaps import ADAPTERS, NORMS, swap_in
 
     model: Any = blueprint.model
+    if grouped.skips_empty_groups(device):  # our product mends that, and transformers' does not
+        for experts, _ in expert_stacks(model).values():
+            run_grouped(experts)
     if not plan.config.precision.autocasts:
         swap_in(model.get_decoder().children(), [NORMS])
     modules = [module for block in blueprint.blocks for module in block.modules()]

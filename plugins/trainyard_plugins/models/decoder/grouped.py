@@ -12,7 +12,12 @@ from trainyard_plugins.base.dtypes import autocast_dtype
 
 ROW_BYTES = 16  # torch's kernel wants rows of a multiple of this
 FIRST_CAPABILITY = 8.0
-LEAVES_EMPTY_GROUPS = 10.0  # from Blackwell on, an expert with no token may get any gradient (pytorch issue 172439)
+BLACKWELL = 10.0
+
+
+def skips_empty_groups(device: torch.device) -> bool:
+    """There, torch's kernel may leave any gradient to an expert with no token (pytorch issues 172439 and 174314)."""
+    return device.type == "cuda" and (bool(torch.version.hip) or capability(device) >= BLACKWELL)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         return _product_shape(left, right, ends).zero_()
     if not left.is_cuda or capability(left.device) >= FIRST_CAPABILITY:
         result = F.grouped_mm(left, right, offs=ends)
-        if right.ndim == 2 and left.is_cuda and capability(left.device) >= LEAVES_EMPTY_GROUPS:
+        if right.ndim == 2 and skips_empty_groups(left.device):
             result.masked_fill_((ends.diff(prepend=ends[:1] * 0) == 0)[:, None, None], 0)
         return result
     cuts = ends[:-1].tolist()
