@@ -35,6 +35,11 @@ def pytest_configure(config):
     # kubectl knows no cluster but the one that a test starts and names.
     os.environ["KUBECONFIG"] = os.devnull
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+    # No test reaches a cloud with the developer's credentials, or asks a metadata address for some.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        del os.environ[name]
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    os.environ |= {"AWS_CONFIG_FILE": os.devnull}
     os.environ["WARM_SERVER"] = stack.enter_context(warm.running_server())
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(warm.SITE))))
 
@@ -77,6 +82,25 @@ def ranks_for_one_module():
 @pytest.fixture
 def scene(tmp_path):
     return Scene(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    from tests.support.s3 import running_server
+
+    with running_server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    from tests.support.s3 import Bucket
+
+    bucket = Bucket(s3_server)
+    for name, value in bucket.variables.items():
+        monkeypatch.setenv(name, value)
+    yield bucket
+    bucket.close()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainyard.errors import Refused, RunFailed
-from trainyard.launch.dry_run import dry_run as dry_run_of
+from trainyard.jobs.checking import check_job
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.render import report_text
 from trainyard.resolver.report import Report
@@ -27,7 +27,7 @@ def check(
     overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, config_name: str = "config"
 ) -> Report:
     """Makes the dry run. Mistakes are findings in the report, not exceptions."""
-    return _ShownReport(**vars(dry_run_of(Checker([config_dir] if config_dir else [], config_name), overrides)))
+    return _ShownReport(**vars(check_job(Checker([config_dir] if config_dir else [], config_name), overrides)))
 
 
 def train(

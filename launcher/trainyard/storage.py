@@ -4,11 +4,13 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
+import sys
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,11 @@ from typing import Any
 from trainyard.errors import Refused
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+# How a file system says that it does not do something. gcsfuse gives EMFILE for a folder of too many files.
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.EMFILE)
 # A process that dies of a full disk frees a little, so a disk counts as full well above its last byte.
 LEAST_ROOM_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 22
 
 
 def cache_root() -> Path:
@@ -37,12 +42,48 @@ def remember(memo: Path, answer: dict[str, Any]) -> None:
         write_json(memo, answer)
 
 
+def is_url(name: str | Path) -> bool:
+    """Also knows one whose two slashes a Path has made one."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(name)))
+
+
+@contextmanager
+def if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with if_supported():
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def share_like_its_folder(path: Path) -> None:
+    """safetensors leaves a file to its owner alone."""
+    with suppress(PermissionError), if_supported():
+        path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def move_folder(source: Path, target: Path, last: str = "") -> None:
+    """Where a folder cannot be renamed, or is half moved, its files move one by one, ending with `last`."""
+    if not target.exists():
+        with if_supported():
+            source.rename(target)
+            return
+    target.mkdir(exist_ok=True)
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
+        if entry.is_dir():
+            move_folder(entry, target / entry.name, last)
+        else:
+            entry.replace(target / entry.name)
+    source.rmdir()
 
 
 def lack_of_room(directory: Path) -> str | None:
@@ -58,8 +99,11 @@ def lack_of_room(directory: Path) -> str | None:
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Gives a hidden name beside `path`. The file, link or folder that the block makes there then takes its place."""
+def drafting(path: Path, last: str = "") -> Iterator[Path]:
+    """Gives a hidden name beside `path`. The file, link or folder that the block makes there then takes its place.
+
+    `last` is the file by which readers know that such a folder is whole.
+    """
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield draft
@@ -67,7 +111,11 @@ def drafting(path: Path) -> Iterator[Path]:
             for file in filter(Path.is_file, draft.iterdir()):
                 flush_to_disk(file)
             shutil.rmtree(path, ignore_errors=True)
-        elif not draft.is_symlink():
+            move_folder(draft, path, last)
+            return
+        if not draft.is_symlink():
+            with suppress(OSError):  # others may share the file
+                shutil.copymode(path, draft)
             flush_to_disk(draft)
         draft.replace(path)
     finally:
@@ -97,18 +145,18 @@ def as_stored(value: Any) -> Any:
 
 
 def write_json(path: Path, content: dict[str, Any], version: int = 1) -> None:
-    write_atomically(path, _json_text(content, version))
+    write_atomically(path, json_text(content, version))
 
 
 def write_json_through(spare: Path, path: Path, content: dict[str, Any], version: int = 1) -> None:
     """Writes a file on a full disk, into the blocks of a spare one that was made while there was room."""
     with spare.open("r+", encoding="utf-8") as file:
-        file.write(_json_text(content, version))
+        file.write(json_text(content, version))
         file.truncate()
     spare.replace(path)
 
 
-def _json_text(content: dict[str, Any], version: int) -> str:
+def json_text(content: dict[str, Any], version: int) -> str:
     return json.dumps({"version": version, **content}, indent=1) + "\n"
 
 
@@ -133,12 +181,21 @@ def read_json_if_intact(path: Path, version: int = 1) -> dict[str, Any] | None:
         return None
 
 
-def file_checksum(path: Path) -> int:
-    checksum = 0
+def file_chunks(path: Path, most_bytes: int = sys.maxsize) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
+        while chunk := file.read(min(CHUNK_BYTES, most_bytes - file.tell())):
+            yield chunk
+
+
+def checksum_of(chunks: Iterable[bytes]) -> int:
+    checksum = 0
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def file_checksum(path: Path) -> int:
+    return checksum_of(file_chunks(path))
 
 
 def content_checksum(content: Mapping[str, Any]) -> int:

@@ -19,7 +19,7 @@ from trainyard.config.overrides import format_changes
 SCRIPT = Path(__file__).with_name("kube-cluster")
 PROGRAMS = Path(os.environ.get("KUBE_BIN") or Path(tempfile.gettempdir(), "kube-programs/bin"))
 TWO_PODS = ["cluster.nodes=2", "cluster.address=127.0.0.1"]
-KINDS = "jobs,pods,services,secrets"
+KINDS = "jobs,pods,services,secrets,networkpolicies"
 
 
 def what_is_missing():
@@ -95,7 +95,15 @@ class ControlPlane:
     def answer(self, *words, **variables):
         return json.loads(succeeded(self.trainyard(*words, "--json", **variables)).stdout)
 
+    def lose_node_of(self, index):
+        node = self.kubectl("get", self.pod(index), "--output=jsonpath={.spec.nodeName}")
+        (self.folder / f"lost-{node}").touch()
+        return node
+
     def clear(self):
+        for sign in self.folder.glob("lost-*"):
+            sign.unlink()
+        wait_until(lambda: not any(node["spec"].get("taints") for node in self.get("nodes")))
         self.kubectl("delete", "jobs,secrets,resourcequotas", "--all", "--all-namespaces", "--wait=false")
         self.kubectl("delete", "pods", "--all", "--all-namespaces", "--now")
         wait_until(lambda: not self.objects())

@@ -1,7 +1,8 @@
 """Stands in for two kubelets: runs each bound pod's first container as a local process, and reports its status.
 
 It mounts the claim where only that process sees it, fills in variables and Secrets, keeps the grace period, and
-serves logs. Images, limits and pod networks are not served.
+serves logs. Images, limits and pod networks are not served. While the file STATE/lost-NODE exists, that node has
+vanished: its processes are dead, and nobody speaks for it.
 """
 
 import base64
@@ -23,6 +24,7 @@ from urllib.parse import parse_qsl, urlsplit
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 STATE, SERVER = Path(sys.argv[1]), sys.argv[2]
+NODES = ("n0", "n1")
 ROOM = {"cpu": "64", "memory": "512Gi", "pods": "30", "nvidia.com/gpu": "8"}
 IMAGE = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "HOME") if name in os.environ}
 TOKEN = (STATE / "tokens.csv").read_text().partition(",")[0]
@@ -113,12 +115,33 @@ def report(pod, phase, state):
     container = pod["spec"]["containers"][0]
     status = {"name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0}
     statuses = [{**status, "ready": phase == "Running", "state": state}]
-    api("PATCH", f"{path_of(pod)}/status", {"status": {"phase": phase, "containerStatuses": statuses}})
+    conditions = [entry for entry in pod["status"].get("conditions", []) if entry["type"] != "Ready"]
+    conditions.append({"type": "Ready", "status": str(phase == "Running")})
+    changes = {"phase": phase, "containerStatuses": statuses, "conditions": conditions}
+    api("PATCH", f"{path_of(pod)}/status", {"status": changes})
+
+
+def is_lost(node):
+    return (STATE / f"lost-{node}").exists()
+
+
+def send_heartbeats():
+    while True:
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+        for node in NODES:
+            if not is_lost(node):
+                with suppress(OSError):
+                    api("PATCH", f"nodes/{node}/status", {"status": {"conditions": [ready]}})
+        time.sleep(2)
 
 
 def tend(pod, running, deadlines):
     uid, phase, deleted = pod["metadata"]["uid"], pod["status"]["phase"], "deletionTimestamp" in pod["metadata"]
     if "nodeName" not in pod["spec"]:
+        return
+    if is_lost(pod["spec"]["nodeName"]):
+        if uid in running:
+            running[uid].kill()
         return
     if deleted and (phase in ("Failed", "Succeeded") or uid not in running):
         if uid not in running and phase == "Pending":
@@ -151,9 +174,10 @@ def main():
         "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": logs.server_port}},
     }
-    for node in ("n0", "n1"):
+    for node in NODES:
         api("POST", "nodes", {"metadata": {"name": node, "labels": {"kubernetes.io/hostname": node}}, "status": status})
         api("PATCH", f"nodes/{node}", {"spec": {"taints": None}})
+    threading.Thread(target=send_heartbeats, daemon=True).start()
     running, deadlines = {}, {}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:

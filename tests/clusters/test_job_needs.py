@@ -1,5 +1,6 @@
 """The memory and the time to save that a batch job asks for."""
 
+import json
 import re
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def no_slurm(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def counting_servers():
-    with running_servers("SelectTypeParameters=CR_CPU_Memory") as servers:
+    with running_servers("SelectTypeParameters=CR_CPU_Memory\nPartitionName=short Nodes=ALL MaxTime=30") as servers:
         yield servers
 
 
@@ -150,3 +151,20 @@ def test_points_of_unlike_size_share_an_array_with_room_for_the_largest(counting
 
     assert queued_memory(counting_servers) == [f"{large}G"]
     assert small < large
+
+
+@pytest.mark.slow
+def test_the_partitions_own_limit_leaves_time_to_train_and_bounds_cluster_time(counting_servers):
+    def findings(*words):
+        report = json.loads(counting_servers.trainyard("check", *words, "--json").stdout)
+        return {finding["rule"]: finding["message"] for finding in report["findings"]} | {"fix": report["fix"]}
+
+    large = [*SEVENTY_B, "~cluster.time"]
+
+    assert "USR1@900" in findings(*large, "cluster.partition=short")["batch-script"]
+    assert "USR1@900" not in findings(*large)["batch-script"]
+    assert (
+        "partition's limit"
+        in findings(*TINY, "cluster.partition=short", "cluster.save_ahead_seconds=1800")["slurm-time"]
+    )
+    assert findings(*TINY, "cluster.partition=short", "cluster.time=60")["fix"] == ["cluster.time='00:30:00'"]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.clusters.control_plane import TWO_PODS
 from tests.support.commands import COMMAND, losses, metrics, succeeded, wait_until
+from tests.support.s3 import KEY
 from tests.support.scene import ODD, PATIENCE, SECRET, STEPS, command_lines, files_that_hold, unbroken_losses
 from trainyard.config.overrides import format_changes
 
@@ -74,7 +75,7 @@ def test_cancel_saves_and_leaves_no_object_behind(kube):
     scene.ask("hold")
     kube.answer("train", *scene.words, *TWO_PODS, "cluster.env.TOKEN=${oc.env:MY_TOKEN}", MY_TOKEN=SECRET)
     scene.wait_until_held()
-    assert {name.split()[0] for name in kube.objects()} == {"Job", "Pod", "Service", "Secret"}
+    assert {name.split()[0] for name in kube.objects()} == {"Job", "Pod", "Service", "Secret", "NetworkPolicy"}
 
     assert kube.answer("cancel", scene.named)["state"] == "stopped"
 
@@ -224,6 +225,7 @@ def test_the_rights_that_the_manual_lists_are_enough(kube, tmp_path):
     with_secret = kube.trainyard("train", *scene.words, "cluster.env.A=${oc.env:MY_TOKEN}", MY_TOKEN=SECRET, **someone)
 
     assert "secrets is forbidden" in with_secret.stderr
+    assert "cluster.network_policy=false" in kube.trainyard("train", *scene.words, *TWO_PODS, **someone).stderr
     assert kube.answer("train", *scene.words, "--wait", **someone)["step"] == STEPS
     assert "The run is finished" in kube.trainyard("logs", scene.named, **someone).stdout
     assert kube.answer("cancel", scene.named, "--now", **someone)["state"] == "finished"
@@ -238,3 +240,99 @@ def test_a_team_that_finds_no_room_for_all_its_pods_holds_up_no_point(kube):
     result = kube.answer("sweep", *scene.words, *TWO_PODS, "optimizer.lr=1e-6,3e-4", "sweep.prune=halving", "--wait")
 
     assert result["counts"] == {"finished": 1, "pruned": 1}
+
+
+def one_pod_a_node(tmp_path):
+    """Kubernetes also gives a silent node one second, and not five minutes."""
+    apart = {"labelSelector": {}, "topologyKey": "kubernetes.io/hostname"}
+    spec = {
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        "tolerations": [
+            {
+                "key": "node.kubernetes.io/unreachable",
+                "operator": "Exists",
+                "effect": "NoExecute",
+                "tolerationSeconds": 1,
+            }
+        ],
+    }
+    (patch := tmp_path / "patch.yaml").write_text(json.dumps({"spec": spec}))
+    return f"cluster.pod_patch={patch}"
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_node_that_vanishes_ends_the_job_and_the_same_command_goes_on_without_it(kube, tmp_path, index):
+    scene = kube.scene()
+    train = ["train", *scene.words, *TWO_PODS, "cluster.pod_wait_seconds=20"]
+    scene.ask("hold")
+    kube.answer(*train, one_pod_a_node(tmp_path))
+    scene.wait_until_held()
+
+    node = kube.lose_node_of(index)
+
+    ended = status_once(kube, scene, lambda status: status["state"] == "failed")
+    assert "The same command again" in ended["error"]
+    phases = {pod["spec"]["nodeName"]: pod["status"]["phase"] for pod in kube.get("pods")}
+    assert phases.pop(node) == "Running"  # for all that Kubernetes knows
+    assert list(phases.values()) == ["Failed"]
+    scene.assert_no_process_is_left()
+    scene.release()
+    assert kube.answer(*train, "--wait")["state"] == "finished"
+    assert losses(scene.run) == pytest.approx(unbroken_losses(), rel=1e-5)
+
+
+def test_a_job_whose_only_node_has_vanished_is_reported_and_can_be_cancelled(kube, tmp_path):
+    scene = kube.scene()
+    scene.ask("hold")
+    kube.answer("train", *scene.words, one_pod_a_node(tmp_path))
+    scene.wait_until_held()
+
+    node = kube.lose_node_of(0)
+
+    status_once(kube, scene, lambda status: f"Node {node} does not answer" in (status["detail"] or ""))
+    assert kube.answer("cancel", scene.named)["state"] == "stopped"
+    assert kube.objects() == []
+
+
+def test_a_pod_whose_partner_finds_no_room_frees_its_gpus(kube):
+    scene = kube.scene()
+    kube.kubectl("create", "quota", "one", "--hard=pods=1")
+    wait_until(lambda: kube.get("resourcequotas")[0]["status"])
+
+    failed = kube.trainyard("train", *scene.words, *TWO_PODS, "cluster.pod_wait_seconds=2", "--wait")
+
+    assert failed.returncode == 1
+    assert "cluster.pod_wait_seconds" in failed.stderr
+
+
+def test_a_restricted_namespace_gets_pods_that_it_admits_or_the_check_refuses(kube, tmp_path):
+    scene, waits = kube.scene(), "cluster.node_selector=['no=node']"
+    (patch := tmp_path / "patch.yaml").write_text("spec:\n  hostIPC: true\n")
+    kube.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
+    try:
+        refusals = [
+            kube.trainyard("check", *scene.words, key) for key in (f"cluster.pod_patch={patch}", "cluster.user=0")
+        ]
+        kube.answer("train", *scene.words, waits)
+        (pod,) = wait_until(lambda: kube.get("pods"))
+    finally:
+        kube.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce-")
+
+    assert pod["spec"]["securityContext"]["runAsUser"] == 1000
+    for refused, cause in zip(refusals, ("hostIPC", "runAsUser=0"), strict=True):
+        assert (refused.returncode, cause in refused.stdout) == (2, True)
+
+
+def test_pods_save_to_a_store_with_credentials_that_no_object_but_a_secret_holds(kube, bucket):
+    scene = kube.scene()
+    train = ["train", *scene.words, *TWO_PODS, f"checkpoint.store={bucket.url}"]
+
+    report = json.loads(kube.trainyard("check", *train[1:], "--json", **bucket.variables).stdout)
+    done = succeeded(kube.trainyard(*train, *report["fix"], "--wait", **bucket.variables))
+
+    assert [finding["rule"] for finding in report["findings"] if finding["severity"] == "error"] == ["pod-credentials"]
+    assert bucket.steps() == [10, 12]
+    stored = "".join(bucket.read(name).decode(errors="replace") for name in bucket.sizes())
+    logs = kube.trainyard("logs", scene.named).stdout
+    assert KEY not in done.stdout + done.stderr + logs + stored + json.dumps(kube.get("jobs,pods"))
+    assert not files_that_hold(KEY, scene.run)

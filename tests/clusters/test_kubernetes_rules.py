@@ -1,10 +1,14 @@
 """The check and the manifest, which need no cluster."""
 
+import json
+import os
 import textwrap
 
 import pytest
 import yaml
 
+from tests.host.hub_server import serving
+from tests.support.commands import trainyard
 from tests.support.plans import SMALL
 from tests.support.scene import SECRET
 from trainyard import check
@@ -189,3 +193,46 @@ def test_an_order_of_a_newer_format_is_refused(monkeypatch):
 def test_the_data_is_shown_where_it_can_be_seen(cli):
     assert cli("data", *KUBERNETES)[0] == 0
     assert "data.path are not here" in cli("data", *KUBERNETES, "data=text", "data.path=/no/such/volume/a.txt")[2]
+
+
+def test_only_the_jobs_own_pods_reach_its_ports(tmp_path):
+    job, _, policy = manifest("cluster.nodes=2")
+    own = {"matchLabels": job["spec"]["template"]["metadata"]["labels"]}
+    (patch := tmp_path / "patch.yaml").write_text("spec:\n  hostNetwork: true\n")
+
+    assert policy["spec"] == {
+        "podSelector": own,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": own}]}],
+    }
+    assert check([*KUBERNETES, "cluster.nodes=2", f"cluster.pod_patch={patch}"]).fix == ["cluster.network_policy=false"]
+    assert len(manifest("cluster.nodes=2", "cluster.network_policy=false")) == len(manifest()) == 2
+
+
+@pytest.mark.parametrize(
+    ("is_gated", "given", "is_refused"),
+    [(True, [], True), (True, ["cluster.secrets=['HF_TOKEN=hub/token']"], False), (False, [], False)],
+)
+def test_a_gated_model_does_not_pass_on_the_submitters_login(tmp_path, is_gated, given, is_refused):
+    (folder := tmp_path / "published").mkdir()
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, **sizes}))
+    words = ["model=llama", "model.path=team/model", "model.pretrained=false", "data.tokenizer=bytes", *KUBERNETES[-4:]]
+
+    with serving(folder, is_gated) as (address, _):
+        variables = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": SECRET}
+        report = json.loads(trainyard("check", *words, *given, "--json", env=os.environ | variables).stdout)
+
+    assert report["ok"] != is_refused, report["findings"]
+    assert report["fix"] == (["cluster.env.HF_TOKEN='${oc.env:HF_TOKEN}'"] if is_refused else [])
+
+
+def test_a_secret_in_a_comment_does_not_travel_with_its_file(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    monkeypatch.setattr("shutil.which", lambda program: program)
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\ntrain.seed: 1  # was {SECRET}\n")
+
+    code, _, errors = cli("train", "--config-dir", tmp_path, "experiment=mine", *KUBERNETES)
+
+    assert (code, "mine.yaml:2" in errors, SECRET in errors) == (2, True, False)

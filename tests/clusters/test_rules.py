@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.plans import SMALL
 from trainyard import check
-from trainyard.clusters.slurm.script import limit_seconds
+from trainyard.host.cluster import limit_seconds
 from trainyard.resolver.checker import Checker
 
 SLURM = [*SMALL, "cluster=slurm"]

@@ -219,3 +219,14 @@ def test_a_run_folder_that_the_nodes_do_not_see_is_named(servers):
 
     assert failed.returncode == 1
     assert f"Its first node must see {servers.node_local}/run" in failed.stderr
+
+
+def test_a_job_that_is_always_warned_before_it_gets_on_is_not_requeued_for_ever(servers, scene):
+    began = 'until grep -q running "$TRAINYARD_FOLDER/status.json"; do sleep 0.1; done'
+    warns = format_changes({"cluster.setup": [f"({began}; scancel --batch --signal=USR1 $SLURM_JOB_ID) &"]})
+
+    ended = servers.trainyard("train", *scene.words, *warns, "cluster=slurm", "--wait")
+
+    assert ended.returncode == 1
+    assert "3 times in a row" in ended.stderr
+    assert len(losses(scene.run)) <= 3

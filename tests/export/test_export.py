@@ -11,7 +11,8 @@ from tests.support.hf_models import Bigram, save_model
 from tests.support.hf_runs import load, mean_loss, train
 from tests.support.plans import SMALL
 from trainyard.cli import main
-from trainyard.runs.checkpoints import mark_best
+from trainyard.runs.checkpoints import MANIFEST, read_manifest
+from trainyard.storage import content_checksum, write_json
 
 DECODER = ["model.hidden=32", "model.layers=3", "model.ffn=50", "model.rope_theta=50", "optimizer.lr=5"]
 
@@ -77,7 +78,9 @@ def test_shards_keep_to_their_size_and_format(run, tmp_path):
 
 
 def test_the_newest_the_best_or_a_named_checkpoint_is_taken(run, tmp_path, capsys):
-    mark_best(first := run / "checkpoints" / "step-00000001")
+    manifest = read_manifest(first := run / "checkpoints" / "step-00000001")
+    manifest["progress"]["eval_loss"] = 1.0
+    write_json(first / MANIFEST, manifest | {"checksum": content_checksum(manifest)})
 
     for number, (words, step) in enumerate([([run], 2), ([run, "--best"], 1), ([first], 1)]):
         assert export(*words, tmp_path / str(number), "--json") == 0

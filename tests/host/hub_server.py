@@ -11,7 +11,7 @@ REVISION = "1" * 40
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, is_gated=False):
     """Yields the address for HF_ENDPOINT, and a list that gains the name of each file that is sent."""
     files, sent = {file.name: file.read_bytes() for file in folder.iterdir()}, []
     digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
@@ -22,7 +22,10 @@ def serving(folder):
             path = urlsplit(self.path).path
             name = path.rpartition("/")[2]
             body = json.dumps(tree).encode() if "/tree/" in path else files.get(name, b"")
-            self.send_response(200 if body else 404)
+            is_refused = is_gated and "Authorization" not in self.headers
+            self.send_response(401 if is_refused else 200 if body else 404)
+            if is_refused:
+                self.send_header("X-Error-Code", "GatedRepo")
             self.send_header("X-Repo-Commit", REVISION)
             self.send_header("ETag", digests.get(name, "none"))
             self.send_header("Content-Length", str(len(body)))

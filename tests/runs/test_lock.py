@@ -74,3 +74,35 @@ def test_an_owner_learns_that_it_was_replaced(tmp_path):
         assert not lock.lost
         (tmp_path / "2").write_text("")
         assert lock.lost
+
+
+@pytest.fixture
+def from_afar(monkeypatch):
+    monkeypatch.setattr(lock_module, "is_alive_here", lambda owner: None)
+    monkeypatch.setattr(lock_module, "SILENCE_SECONDS", 0.6)
+    monkeypatch.setattr(lock_module, "HEARTBEAT_SECONDS", 0.05)
+
+
+@pytest.mark.parametrize("fault", ["one hangs", "all are refused"])
+def test_an_owner_whose_touch_fails_is_not_taken_for_dead(tmp_path, monkeypatch, from_afar, fault):
+    first, done, utime = threading.Lock(), threading.Event(), os.utime
+
+    def touch(*arguments):
+        if fault == "all are refused":
+            raise PermissionError
+        if first.acquire(blocking=False):
+            done.wait()
+        utime(*arguments)
+
+    monkeypatch.setattr(os, "utime", touch)
+    with FolderLock(tmp_path):
+        time.sleep(0.8)
+        with pytest.raises(Refused, match="in use"), FolderLock(tmp_path):
+            pass
+    done.set()
+
+
+def test_a_disk_that_is_slow_for_everybody_is_not_taken_for_silence(foreign, monkeypatch, from_afar):
+    monkeypatch.setattr(FolderLock, "_now", lambda lock: time.sleep(0.8) or time.time())
+
+    assert FolderLock(foreign.parent).owner(wait=False)["host"] == "elsewhere"

@@ -96,7 +96,7 @@ def try_splits(family):
     """A collective of two ranks. Returns a result and its cause for each way."""
     with quietly():
         answer = [surveyed(family) if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(answer)
+        dist.broadcast_object_list(answer)  # noqa: TID251 - between a test's own two ranks, on loopback
         config, found = answer[0]
         if found is None or found.splitting is None:
             return dict.fromkeys(WAYS, (NOT_BUILT, ""))

@@ -27,6 +27,12 @@ class SlowEvaluationAndSaving(Callback):
         run.network.register_forward_hook(lambda network, *_: time.sleep(0 if network.training else 1))
 
 
+class Careless(Callback):
+    def start(self, run):
+        print("logging in with", os.environ["MY_TOKEN"])
+        raise ConnectionError(f"the server refused {os.environ['MY_TOKEN']}")
+
+
 class LoseAWeight(Callback):
     """In a row that no sample reads, so that neither the loss nor the gradient shows it."""
 

@@ -11,7 +11,7 @@ from trainyard import sweep
 from trainyard.errors import Refused
 from trainyard.resolver.checker import Checker
 from trainyard.runs import journal
-from trainyard.runs.checkpoints import MANIFEST, checkpoint_path, mark_best
+from trainyard.runs.checkpoints import MANIFEST, checkpoint_path
 from trainyard.runs.folder import RunFolder
 from trainyard.storage import content_checksum, write_json
 from trainyard.sweeps.metric import value_of
@@ -68,9 +68,8 @@ def test_a_training_loss_is_the_mean_of_the_last_tenth(tmp_path):
 def test_under_patience_the_best_checkpoint_counts(tmp_path, patience, value):
     run = run_with(tmp_path, [{"eval_loss": loss} for loss in (3.5, 3.06, 3.2)])
     (best := checkpoint_path(run.checkpoints, 2)).mkdir(parents=True)
-    manifest = {"progress": {"step": 2}}
+    manifest = {"progress": {"step": 2, "eval_loss": 3.06}}
     write_json(best / MANIFEST, manifest | {"checksum": content_checksum(manifest)})
-    mark_best(best)
     write_json(run.plan, {"config": {"train.patience": patience}})
 
     assert value_of(run, "eval_loss") == value

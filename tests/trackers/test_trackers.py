@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from tests.support.commands import losses, succeeded, trainyard
+from tests.support.commands import losses, succeeded, trainyard, wait_until
 from tests.support.plans import SMALL, plan_for
 from trainyard import check
 from trainyard.runs.folder import RunFolder
@@ -122,7 +122,8 @@ class Unreliable:
 
     def __init__(self, run, fails, token=""):
         self.fails, Unreliable.seen = fails, []
-        if fails == "start":
+        if fails == "start" or (fails == "first start" and not (run.folder / "tried").exists()):
+            (run.folder / "tried").touch()
             sys.exit(f"the token {token} is wrong")
 
     def log(self, step, metrics):
@@ -144,6 +145,18 @@ def test_a_tracker_that_cannot_start_warns_without_the_secret(tmp_path):
     (warning,) = launch(tmp_path / "run", [1, 2], *unreliable("start"), "+tracker.args.token=${oc.env:SECRET}")
 
     assert warning.startswith("The tracker could not start (SystemExit: the token *** is wrong)")
+
+
+def test_one_that_starts_later_gets_every_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainyard_plugins.trackers.tracking.FIRST_PAUSE_SECONDS", 0)
+    warnings = []
+    tracking = Tracking(plan_for(*SMALL, *unreliable("'first start'")), RunFolder(tmp_path), 0, warnings.append)
+    tracking.after_step({"step": 1, "loss": 1.0})
+
+    wait_until(lambda: warnings)
+    tracking.finish()
+
+    assert Unreliable.seen == [1, "stopped"]
 
 
 def test_a_tracker_that_fails_for_a_while_warns_once_and_goes_on(tmp_path):

@@ -6,7 +6,7 @@ from trainyard.cli.options import add_config_options, command_words, make_checke
 from trainyard.config.interpolation import has_reference
 from trainyard.config.schema import KEYS
 from trainyard.config.settings import nest
-from trainyard.launch.dry_run import dry_run
+from trainyard.jobs.checking import check_job
 from trainyard.resolver.render import print_report
 from trainyard.resolver.report import Report
 
@@ -15,7 +15,7 @@ configure = add_config_options
 
 def run(arguments: Namespace) -> int:
     checker = make_checker(arguments)
-    report = checker.check(arguments.overrides) if arguments.cfg else dry_run(checker, arguments.overrides)
+    report = checker.check(arguments.overrides) if arguments.cfg else check_job(checker, arguments.overrides)
     if arguments.cfg and _print_config(report, arguments):
         return 0
     show(report, arguments)

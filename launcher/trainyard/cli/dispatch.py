@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 
 from trainyard.errors import TrainyardError, did_you_mean
+from trainyard.redaction import redact
 from trainyard.versions import installed
 
 # Name -> (module, summary). Only the chosen one is imported.
@@ -52,7 +53,7 @@ def load_command(words: Sequence[str]) -> Callable[[], int]:
         return lambda: 0
     if name not in COMMANDS:
         hint = f" Did you mean `trainyard train {name}`?" if "=" in name else did_you_mean(name, COMMANDS)
-        print(f"error: there is no command {name}.{hint} See `trainyard --help`.", file=sys.stderr)
+        print(redact(f"error: there is no command {name}.{hint} See `trainyard --help`."), file=sys.stderr)
         return lambda: 2
     module, summary = COMMANDS[name]
     command = import_module(f"trainyard.cli.{module}")

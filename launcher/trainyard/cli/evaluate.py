@@ -18,15 +18,16 @@ from trainyard.resolver.render import finding_lines, uses_colour
 from trainyard.resolver.report import Report
 from trainyard.runs.checkpoints import MANIFEST, REFERENCE
 from trainyard.runs.folder import RunFolder
+from trainyard.runs.store.fetching import local_path
 from trainyard.storage import write_json
 
 JOB = "trainyard_plugins.training.held_out:job"
 _NO_TRAINING: dict[str, Any] = {"run.dir": None, "train.patience": None, "train.profile_step": None}
-_NO_TRAINING |= {"train.compile": False}
+_NO_TRAINING |= {"train.compile": False, "checkpoint.store": None}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("what", metavar="RUN-or-MODEL", help="a run folder or checkpoint, or a model as in model.path")
+    parser.add_argument("what", metavar="RUN-or-MODEL", help="a run's folder, store or checkpoint, or a model")
     add_config_options(parser)
     parser.add_argument("--best", action="store_true", help="the run's checkpoint with the lowest held-out loss")
 
@@ -34,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     if "=" in arguments.what and not Path(arguments.what).exists():
         raise Refused("The first argument is a run or a model, as in `trainyard eval runs/chat`.")
-    named = RunFolder(arguments.what)
+    named = RunFolder(local_path(arguments.what))
     if not (named.plan.is_file() or (named.path / MANIFEST).is_file()):
         if arguments.best:
             raise Refused(f"{arguments.what} is not a run folder. Name one, or leave out --best.")

@@ -8,10 +8,13 @@ from typing import Any
 
 from trainyard.config.overrides import format_value, override_name, parse_text_override
 from trainyard.config.schema import KEYS
+from trainyard.config.settings import flatten
+from trainyard.config.typed_secrets import variable_for_secret
 from trainyard.errors import Refused
 from trainyard.migrations import FIXED_DEFAULTS
-from trainyard.plan import Plan
+from trainyard.plan import OF_A_LAUNCH, Plan
 from trainyard.plan.data import CACHE_FORMAT, read_prepared
+from trainyard.redaction import secret_variables
 from trainyard.runs.basis import Basis, Named, Part, needs_start, other_model
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts
@@ -71,8 +74,11 @@ def _of_the_basis(plan: Plan) -> dict[str, Any]:
 
 def _of_this_machine(plan: Plan) -> dict[str, Any]:
     """A run from a cluster is evaluated on this machine's devices, with each holding whole layers."""
-    with_variables = read_json(RunFolder(plan.config.run.dir or "").plan)["references"]
-    changes: dict[str, Any] = {f"~{name}": None for name in with_variables if name not in plan.references}
+    stored = read_json(RunFolder(plan.config.run.dir or "").plan)
+    changes: dict[str, Any] = {f"~{name}": None for name in stored["references"] if name not in plan.references}
+    for name, value in flatten(stored["config"]):  # an older run may have one written out
+        if name.startswith(OF_A_LAUNCH) and variable_for_secret(name, value, secret_variables()):
+            changes[f"~{name}"] = None
     if plan.config.cluster.kind != "local":
         layout = [name for name in KEYS if name.startswith(("cluster.", "parallel.")) and plan.config.has_effect(name)]
         changes |= {f"~{name}": None for name in layout}

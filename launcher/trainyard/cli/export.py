@@ -7,14 +7,16 @@ from trainyard.cli.options import add_json_option, print_json
 from trainyard.config.schema import changed_config
 from trainyard.errors import Refused
 from trainyard.plan import Plan
-from trainyard.runs.checkpoints import BEST, MANIFEST, find_checkpoint
+from trainyard.runs.checkpoints import MANIFEST, best_checkpoint, find_checkpoint
 from trainyard.runs.completion import is_out_of_patience
 from trainyard.runs.folder import RunFolder
+from trainyard.runs.store.fetching import local_path
+from trainyard.storage import is_url
 from trainyard.versions import install_command, installed
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN", help="a run's folder or store, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")
@@ -31,13 +33,14 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     if not 0 < arguments.shard_gb < 1e6:
         raise Refused(f"--shard-gb is a size above 0, not {arguments.shard_gb:g}.")
+    if is_url(arguments.out):
+        raise Refused(f"{arguments.out} is a URL, and export writes a folder. Name one, and then copy it there.")
     try:
         out = Path(arguments.out).expanduser().absolute()
         plan, checkpoint = find_run(arguments.run, arguments.best)
-        named = RunFolder(arguments.run)
-        stopped_early = not arguments.last and is_out_of_patience(named, plan) and (named.checkpoints / BEST).is_dir()
-        if stopped_early:
-            plan, checkpoint = find_run(arguments.run, best=True)
+        named = RunFolder(local_path(arguments.run))
+        stopped_early = not arguments.last and is_out_of_patience(named, plan) and best_checkpoint(named.checkpoints)
+        checkpoint = stopped_early.resolve() if stopped_early else checkpoint
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Refused(f"{out} exists, and export overwrites nothing. Name a new or empty folder.")
     except (OSError, RuntimeError) as error:
@@ -72,15 +75,16 @@ def _with_model_at(plan: Plan, path: str) -> Plan:
 
 
 def find_run(name: str, best: bool) -> tuple[Plan, Path]:
-    named = RunFolder(name).path
+    named = local_path(name)
     is_checkpoint = (named / MANIFEST).is_file()
     folder = RunFolder(named.parent.parent if is_checkpoint else named)
     if not folder.plan.is_file():
         raise Refused(f"There is no {folder.plan}. Name a run folder, or a checkpoint inside one.")
     if best and is_checkpoint:
         raise Refused(f"{name} is one checkpoint. Name the run folder, or leave out --best.")
-    if best and not (folder.checkpoints / BEST / MANIFEST).is_file():
+    checkpoint = best_checkpoint(folder.checkpoints) if best else find_checkpoint(named)
+    if checkpoint is None:
         raise Refused(f"{name} has no best checkpoint, which takes held-out data to find. Leave out --best.")
     plan = Plan.load(folder.plan, to_launch=False)
     plan = replace(plan, config=changed_config(plan.config, {"run.dir": str(folder.path)}))  # it may have moved
-    return plan, find_checkpoint(folder.checkpoints / BEST if best else named).resolve()
+    return plan, checkpoint.resolve()

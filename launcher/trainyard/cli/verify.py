@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
         return check.run(arguments)
     stream = sys.stderr if arguments.json else sys.stdout
     # The data is read first, as the sequences and the batch are chosen by it.
-    checker, asked = make_checker(arguments), [*arguments.overrides, "run.dir=null"]
+    checker, asked = make_checker(arguments), [*arguments.overrides, "run.dir=null", "checkpoint.store=null"]
     report = checker.check(asked)
     if report.ok and report.draft and awaits_lengths(report.draft):
         report = check_and_prepare(checker, asked)

@@ -10,6 +10,8 @@ from trainyard.clusters import Job
 from trainyard.clusters.agents import Carrier, agent_command, run_agents
 from trainyard.config.interpolation import Interpolator
 from trainyard.host.cluster import host_names
+from trainyard.host.objects import VARIABLES as STORE_VARIABLES
+from trainyard.host.objects import store_urls
 from trainyard.plan import Plan
 from trainyard.runs.arrivals import new_start
 from trainyard.runs.folder import RunFolder
@@ -56,7 +58,8 @@ def _environment(plan: Plan) -> dict[str, str]:
     for name in plan.references:
         interpolator.resolve(name)
     referenced = set().union(*interpolator.from_environment.values())
-    wanted = (name for name in os.environ if name in referenced or name.startswith(FORWARDED + FORWARDED_OWN))
+    forwarded = FORWARDED + FORWARDED_OWN + (STORE_VARIABLES if store_urls(plan.config) else ())
+    wanted = (name for name in os.environ if name in referenced or name.startswith(forwarded))
     return {**{name: os.environ[name] for name in wanted if name.isidentifier()}, **plan.config.cluster.env}
 
 

@@ -16,6 +16,7 @@ from trainyard.config.overrides import parse_override, parse_text_override
 from trainyard.config.schema import KEYS, OPEN_PREFIXES, holds_text
 from trainyard.config.settings import COMMAND_LINE, MAX_DEPTH, Origin, Settings, depth_of, flatten
 from trainyard.config.tree import BUILT_IN, RECIPES, ConfigTree
+from trainyard.config.typed_secrets import refuse_secrets
 from trainyard.errors import Refused, did_you_mean, nearest
 from trainyard.problems import Problem
 
@@ -58,6 +59,7 @@ class Composer:
                     f"or quote text that holds a comma: \"{name}='a,b'\""
                 )
             value = override.value()
+            refuse_secrets([(name, value, COMMAND_LINE)])  # also one that a later override replaces
             spelling = value
             if not isinstance(value, str | None) and (name not in KEYS or holds_text(name)):
                 spelling = parse_text_override(text).value()
@@ -98,6 +100,8 @@ class Composer:
             else:
                 _clear_way(settings, name, value)
                 settings.set(name, value, COMMAND_LINE, spelling)
+        from_files = {name: origin for name, origin in settings.origins.items() if origin is not COMMAND_LINE}
+        refuse_secrets((name, settings.values[name], origin) for name, origin in from_files.items() if origin.by_user)
         return settings, list(unknown.values())
 
     def is_group(self, name: str) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
-from trainyard.config.settings import MAX_DEPTH, depth_of
+from trainyard.config.settings import COMMAND_LINE, MAX_DEPTH, depth_of
 from trainyard.config.spelling import Unquoted, parse_as_typed
+from trainyard.config.typed_secrets import refuse_secrets
 from trainyard.errors import Refused
 
 _BARE = re.compile(r"[A-Za-z_/.][\w/.@+-]*", re.ASCII)
@@ -29,6 +30,8 @@ def parse_override(text: str) -> Override:
     value = getattr(override.value(), "list", override.value())  # of a sweep, its choices
     if depth_of(override.key_or_group, value) > MAX_DEPTH:
         raise _too_deep(text)
+    if override.is_sweep_override():  # whose points are composed one by one, and listed with their values
+        refuse_secrets([(override.key_or_group, text.partition("=")[2], COMMAND_LINE)])
     return override
 
 
@@ -50,6 +53,7 @@ def _parse(text: str) -> Override:
         raise _too_deep(text) from None
     except Exception as error:  # Hydra's grammar raises several kinds, its own and Python's
         name, equals, value = text.partition("=")
+        refuse_secrets([(name, value, COMMAND_LINE)])  # the messages below repeat the text
         if not equals or not re.fullmatch(r"[~+]{0,2}[A-Za-z_][\w./@-]*", name, re.ASCII):
             raise Refused(f"{text!r} is not an override. Write key=value or group=option.") from error
         if re.match(r"""['"\[{]|\w+\(.*\)$""", value) or "${" in value:

@@ -1,5 +1,6 @@
 """The hosts that ssh would use, and the Slurm allocation that this process may be in."""
 
+import math
 import os
 import re
 import shutil
@@ -33,24 +34,35 @@ class ClusterFacts:
     missing_client: str | None = None  # the program that this kind of cluster needs, if it is not here
     allocated_nodes: int | None = None  # None outside a Slurm allocation
     needs_memory_request: bool = False  # or a batch job gets Slurm's default, which may be too little
+    default_time: str | None = None  # the limit of a job that names none, as Slurm writes it
+    longest_times: dict[str, str] = field(default_factory=dict)  # by the partitions that the job may go to
     hosts: tuple[Host, ...] = ()
     problem: str | None = None
     is_remote: bool = False  # the job is yet to be submitted, and will see other files than this machine does
     unseen: tuple[str, ...] = ()  # for such a job, the keys whose files are not here
+    gated: tuple[str, ...] = ()  # and those whose files the hub gives only for a token
+    store_variables: tuple[str, ...] = ()  # the names of this machine's, for an object store
     pod_patch: dict[str, Any] = field(default_factory=dict)
 
 
-def gather_cluster(kind: str, hosts: tuple[str, ...], hostfile: str | None) -> ClusterFacts:
+def gather_cluster(kind: str, hosts: tuple[str, ...], hostfile: str | None, partition: str | None) -> ClusterFacts:
     client = None if SUBMISSION_VARIABLE in os.environ else CLIENTS.get(kind)
     try:
         found, problem = _read_hosts(hosts, hostfile) if kind == "ssh" else (), None
     except Refused as error:
         found, problem = (), str(error)
+    submits = kind == "slurm" and allocated_nodes() is None
+    partitions = _partitions(partition or os.environ.get("SBATCH_PARTITION")) if submits else []
+    defaults = [each["MaxTime" if each["DefaultTime"] == "NONE" else "DefaultTime"] for each in partitions]
     return ClusterFacts(
+        default_time=(os.environ.get("SBATCH_TIMELIMIT") or min(defaults, key=_length, default=None))
+        if submits
+        else None,
+        longest_times={each["PartitionName"]: each["MaxTime"] for each in partitions},
         python=sys.executable,
         missing_client=client if client and not shutil.which(client) else None,
         allocated_nodes=allocated_nodes() if kind == "slurm" else None,
-        needs_memory_request=kind == "slurm" and allocated_nodes() is None and _needs_memory_request(),
+        needs_memory_request=submits and _needs_memory_request(),
         hosts=found,
         problem=problem,
     )
@@ -65,11 +77,45 @@ def _needs_memory_request() -> bool:
     """Says whether Slurm counts memory. If not, nodes often state none, and a job that asks for some is refused."""
     if any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):  # the user's own request
         return False
+    shown = _scontrol("config")
+    return shown is None or bool(_COUNTS_MEMORY.search(shown))  # most count it
+
+
+def _scontrol(*what: str) -> str | None:
+    """Returns None away from the cluster."""
     try:
-        shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=20, check=True)
+        return subprocess.run(
+            ["scontrol", "show", *what], capture_output=True, text=True, timeout=20, check=True
+        ).stdout
     except (OSError, subprocess.SubprocessError):
-        return True  # away from the cluster; most count it
-    return bool(_COUNTS_MEMORY.search(shown.stdout))
+        return None
+
+
+def _partitions(names: str | None) -> list[dict[str, str]]:
+    """Returns the settings of those that are named, or else of the default one."""
+    lines = (_scontrol("partition", "--oneliner") or "").splitlines()
+    found = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+    found = [each for each in found if {"PartitionName", "Default", "DefaultTime", "MaxTime"} <= each.keys()]
+    return [
+        each for each in found if (each["PartitionName"] in names.split(",") if names else each["Default"] == "YES")
+    ]
+
+
+def _length(time: str) -> float:
+    return limit_seconds(time) or math.inf
+
+
+def limit_seconds(text: str) -> float | None:
+    """Returns a time limit in seconds, or None if Slurm does not read the text as a time."""
+    if text.upper() in ("UNLIMITED", "INFINITE"):
+        return math.inf
+    match = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, re.ASCII)
+    if not match:
+        return None
+    parts = list(map(int, match[2].split(":")))
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return seconds or math.inf
 
 
 def host_names(cluster: ClusterConfig) -> list[str]:

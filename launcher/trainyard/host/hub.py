@@ -139,6 +139,22 @@ def _from_hub(name: str) -> Repository:
         return Repository(unreachable=True)
 
 
+def needs_token(name: str, kind: str) -> bool:
+    """Says whether the hub refuses a "model" or a "dataset" to whoever has no token. False if it does not answer."""
+    try:
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+    except ImportError:
+        return False
+    file = "config.json" if kind == "model" else ".gitattributes"  # a gate lets the README through
+    try:
+        get_hf_file_metadata(hf_hub_url(split_revision(name)[0], file, repo_type=kind), token=False, timeout=5)
+    except errors.RepositoryNotFoundError:  # which is what it says of a private one, and the base of a gate's error
+        return True
+    except Exception:  # offline, or the client's own transport errors
+        return False
+    return False
+
+
 def dataset_commit(name: str, revision: str | None) -> str | None:
     """Returns the commit that the hub has for a data set now or, if it does not answer, the one that it last had."""
     if re.fullmatch("[0-9a-f]{40}", revision or ""):

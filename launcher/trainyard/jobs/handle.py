@@ -69,6 +69,10 @@ class RemoteScheduler(Queue):
     """A scheduler whose submitter need not see the folder. Its job checks the config again, and fills the folder."""
 
     @abstractmethod
+    def try_run(self, report: Report) -> str | None:
+        """Raises Refused if the scheduler would not start the run. Returns what kept it from being asked, if any."""
+
+    @abstractmethod
     def submit_run(self, report: Report, checker: Checker, stream: TextIO) -> JobHandle: ...
 
     @abstractmethod

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from trainyard.errors import Refused
-from trainyard.kubernetes.job_status import JobStatus, job_status
+from trainyard.kubernetes.admission import admitted
+from trainyard.kubernetes.job_status import JobStatus, job_status, on_lost_node
 from trainyard.kubernetes.kubectl import Kubectl
 from trainyard.kubernetes.manifest import CONTAINER, JOB_LABEL, companions, job_name, job_object
 from trainyard.kubernetes.request import NAME, Request
@@ -45,8 +46,8 @@ class Client:
                 f"{request.directory} is in use by {NAME} job {earlier.job}. "
                 "Wait for it, stop it with `trainyard cancel`, or name another folder in run.dir."
             )
-        self._check_claim(request)
-        self._validate(request, f"{name}-new" if earlier else name, submission, warn)
+        submission.encode()  # which refuses one that is too long
+        request = admitted(self.kubectl, request, f"{name}-new", warn)
         if earlier:
             self._make_way(earlier.job, request.directory)
         created = json.loads(self.kubectl.create([job_object(request, name, submission)], "--output=json"))["metadata"]
@@ -64,36 +65,6 @@ class Client:
             raise
         return job
 
-    def _check_claim(self, request: Request) -> None:
-        """The server admits a pod whose claim is missing or cannot be shared, and leaves it pending."""
-        volume = request.cluster.volume or ""
-        try:
-            claim = self.kubectl.get("persistentvolumeclaim", volume)
-        except Refused:  # a user may be allowed to mount a claim and not to read it
-            return
-        if claim is None:
-            names = self.kubectl.run("get", "persistentvolumeclaims", "--output=jsonpath={.items[*].metadata.name}")
-            raise Refused(
-                f"There is no claim {volume} in this namespace, which has: {', '.join(names.split()) or 'none'}. "
-                "Set cluster.volume and cluster.namespace."
-            )
-        modes, pods = claim["spec"].get("accessModes", []), request.teams * request.cluster.nodes
-        if pods > 1 and "ReadWriteMany" not in modes:
-            raise Refused(
-                f"The claim {volume} is {', '.join(modes)}, and {pods} pods must write to it. Name a ReadWriteMany "
-                "claim in cluster.volume, or use one pod: cluster.nodes=1 and, in a sweep, sweep.concurrency=1."
-            )
-
-    def _validate(self, request: Request, name: str, submission: Submission, warn: Callable[[str], None]) -> None:
-        objects = [job_object(request, name, submission), *companions(request, name, lambda variable: "")]
-        try:
-            self.kubectl.create(objects, "--dry-run=server", warn=warn)
-        except Refused as error:
-            raise Refused(
-                f"Kubernetes did not take the job, and nothing was created. {error} "
-                "`trainyard check` with the same overrides shows the manifest."
-            ) from error
-
     def _make_way(self, job: str, directory: str) -> None:
         self.remove(job, now=True)
         deadline = time.monotonic() + REPLACE_SECONDS
@@ -101,6 +72,7 @@ class Client:
             if time.monotonic() > deadline:
                 raise Refused(f"The ended job {job} is still being deleted. Run the command again when it is gone.")
             time.sleep(0.3)
+            self.remove_lost_pods(job)
 
     def find(self, directory: str, in_haste: bool = False) -> JobStatus | None:
         """`in_haste` is for a folder that may have no job."""
@@ -125,3 +97,13 @@ class Client:
             kubectl.run("delete", "pods", f"--selector={JOB_LABEL}={name}", "--now", *quietly)
         with suppress(Refused):  # a user who may not delete Secrets has made none
             kubectl.run("delete", "secret", name, *quietly)
+        self.remove_lost_pods(job)
+
+    def remove_lost_pods(self, job: str) -> None:
+        """No kubelet will say that they have ended, and the Job stays while they do. One that still runs finds its
+        folder taken, and ends."""
+        namespace, _, name = job.partition("/")
+        kubectl = Kubectl(self.context, namespace)
+        for pod in filter(on_lost_node, kubectl.select("pods", f"--selector={JOB_LABEL}={name}")):
+            forced = ("--force", "--grace-period=0", "--ignore-not-found", "--wait=false")
+            kubectl.run("delete", "pod", pod["metadata"]["name"], *forced)

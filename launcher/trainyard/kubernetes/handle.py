@@ -119,6 +119,7 @@ class KubernetesJob(JobHandle):
         before = self.seen
         while not self.is_gone:
             time.sleep(0.3)
+            self.client.remove_lost_pods(before.job)
             self.refresh()
         self.seen = replace(before, logs=[], leaders=[])
         self.status = self.read_status()

@@ -1,8 +1,10 @@
 """How a Job stands, from its conditions, its pods and their events."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Literal
 
 from trainyard.errors import Refused
@@ -12,6 +14,7 @@ from trainyard.kubernetes.request import EVICTED
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 MOST_NAMED_NODES = 8
+OVERDUE_SECONDS = 60  # past its grace period, by when any kubelet would have ended a pod
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,7 @@ def job_status(kubectl: Kubectl, job: Object) -> JobStatus:
     metadata, notes = job["metadata"], job["metadata"].get("annotations", {})
     pods = kubectl.select("pods", f"--selector={JOB_LABEL}={metadata['name']}")
     pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], _index(pod)))
+    lost, pods = list(filter(on_lost_node, pods)), [pod for pod in pods if not on_lost_node(pod)]
     begun = [pod for pod in pods if pod["status"].get("phase") != "Pending"]
     nodes = int(notes.get("trainyard/nodes", 1))
     leaders = {_index(pod): pod["metadata"]["name"] for pod in begun if _index(pod) % nodes == 0}
@@ -55,15 +59,39 @@ def job_status(kubectl: Kubectl, job: Object) -> JobStatus:
     if "Failed" in conditions:
         detail, exit_code = _failure(conditions["Failed"], pods)
         return replace(seen, state="failed", detail=detail, exit_code=exit_code)
+    if lost and not any(pod["status"].get("phase") in ("Pending", "Running") for pod in pods):
+        # Kubernetes neither replaces such a pod nor ends its Job, until somebody removes the node.
+        silent = f"Node {lost[0]['spec']['nodeName']} does not answer, and pod {_index(lost[0])} has not been replaced"
+        if "FailureTarget" in conditions or _seconds_deleted(lost[0]) > int(notes.get("trainyard/pod-wait", 0)):
+            error = f"{silent}. No other pod is running. The same command again resumes on other nodes."
+            return replace(seen, state="failed", detail=error, exit_code=1)
+        return replace(seen, detail=f"{silent} yet")
     if job["spec"].get("suspend"):
         return replace(seen, detail="suspended, as a queue such as Kueue has not admitted it")
     running = [pod for pod in pods if pod["status"].get("phase") == "Running"]
     waiting = _why_waiting(kubectl, job, pods, len(running))
+    if lost:
+        waiting = f"pod {_index(lost[0])} is on node {lost[0]['spec']['nodeName']}, which does not answer"
     if not running or (waiting and len(running) < nodes):
         return replace(seen, detail=waiting) if waiting else replace(seen, state="running")
     names = sorted({pod["spec"]["nodeName"] for pod in running})
     where = ", ".join(names) if len(names) <= MOST_NAMED_NODES else f"{len(names)} nodes"
     return replace(seen, state="running", detail="; ".join(filter(None, (f"on {where}", waiting))))
+
+
+def on_lost_node(pod: Object) -> bool:
+    """Says whether a pod is being deleted, and has no kubelet to do it."""
+    if "deletionTimestamp" not in pod["metadata"] or pod["status"].get("phase") not in ("Pending", "Running"):
+        return False
+    is_unready = "Ready" in _conditions(pod, "False") and bool(_container_state(pod, "running"))
+    overdue = _seconds_deleted(pod) - pod["metadata"].get("deletionGracePeriodSeconds", 0)
+    return "nodeName" in pod["spec"] and (is_unready or overdue > OVERDUE_SECONDS)
+
+
+def _seconds_deleted(pod: Object) -> float:
+    """The stamp is that of the grace period's end."""
+    end = datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]).timestamp()
+    return time.time() - end + pod["metadata"].get("deletionGracePeriodSeconds", 0)
 
 
 def _index(pod: Object) -> int:

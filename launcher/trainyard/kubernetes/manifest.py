@@ -1,4 +1,4 @@
-"""The objects of a job: an Indexed Job, and a headless Service that gives its pods names."""
+"""The objects of a job: an Indexed Job, and a headless Service that gives its pods names, and a NetworkPolicy."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ import yaml
 
 from trainyard.host.cluster import SUBMISSION_VARIABLE
 from trainyard.kubernetes.request import EVICTED, Request
-from trainyard.kubernetes.spelling import from_secret, read_label, read_secret, read_toleration
+from trainyard.kubernetes.spelling import from_secret, read_label, read_secret, read_toleration, read_user
 from trainyard.kubernetes.submission import Submission
 
 Object = dict[str, Any]
@@ -22,6 +22,8 @@ Object = dict[str, Any]
 CONTAINER = "trainyard"
 JOB_LABEL = "trainyard/job"
 NAMESPACE_VARIABLE = "TRAINYARD_NAMESPACE"
+POD_WAIT_VARIABLE = "TRAINYARD_POD_WAIT"
+IMAGE_USER = 1000  # as in the Dockerfile
 SHARED_MEMORY_GIB = 1  # for each rank; a container's own 64 MiB are too few for NCCL
 KEPT_SECONDS = 7 * 86400  # an ended Job, whose pods hold the logs
 # The run failed for good, its config was refused, or the command could not be started.
@@ -44,6 +46,7 @@ def job_object(request: Request, name: str, submission: Submission | None = None
             "trainyard/launch": submission.launch,
             "trainyard/kind": "sweep" if submission.is_sweep else "run",
             "trainyard/nodes": str(submission.nodes),
+            "trainyard/pod-wait": str(cluster.pod_wait_seconds),
         }
 
     def on_exit(action: str, codes: list[int]) -> Object:
@@ -78,6 +81,8 @@ def describe(request: Request) -> str:
 
 def companions(request: Request, name: str, value_of: Callable[[str], str]) -> list[Object]:
     objects = [service_object(request, name)]
+    if has_network_policy(request):
+        objects.append(policy_object(request, name))
     if carried := carried_variables(request):
         objects.append(secret_object(request, name, {variable: value_of(variable) for variable in carried}))
     return objects
@@ -86,6 +91,29 @@ def companions(request: Request, name: str, value_of: Callable[[str], str]) -> l
 def service_object(request: Request, name: str) -> Object:
     spec = {"clusterIP": "None", "selector": {JOB_LABEL: name}, "publishNotReadyAddresses": True}
     return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(request, name), "spec": spec}
+
+
+def has_network_policy(request: Request) -> bool:
+    """A run in one pod listens on loopback alone."""
+    return request.cluster.network_policy and request.cluster.nodes > 1
+
+
+def policy_object(request: Request, name: str) -> Object:
+    own = {"podSelector": {"matchLabels": {JOB_LABEL: name}}}
+    spec = {**own, "policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
+    metadata = _metadata(request, name)
+    return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}
+
+
+def pod_object(request: Request, name: str) -> Object:
+    """Returns a pod like the Job's, to ask the server whether it would admit one."""
+    template = overlay(_pod(request, name, None), request.patch)
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": template["metadata"] | _metadata(request, name),
+        "spec": template["spec"],
+    }
 
 
 def secret_object(request: Request, name: str, values: dict[str, str]) -> Object:
@@ -114,6 +142,7 @@ def _pod(request: Request, name: str, submission: Submission | None) -> Object:
         "subdomain": name,
         "terminationGracePeriodSeconds": request.save_seconds,
         "automountServiceAccountToken": False,
+        "securityContext": _security(request),
         "nodeSelector": dict(map(read_label, cluster.node_selector)),
         "tolerations": list(map(read_toleration, cluster.tolerations)),
         "containers": [_container(request, name, submission)],
@@ -123,6 +152,23 @@ def _pod(request: Request, name: str, submission: Submission | None) -> Object:
         ],
     }
     return {"metadata": {"labels": _labels(request, name)}, "spec": _without_empty(spec)}
+
+
+def _user(request: Request) -> tuple[int, int] | None:
+    if request.cluster.user:
+        return read_user(request.cluster.user)
+    return (IMAGE_USER, IMAGE_USER) if request.is_restricted else None
+
+
+def _security(request: Request) -> Object:
+    user, security = _user(request), Object()
+    if user:
+        security |= {"runAsUser": user[0], "runAsGroup": user[1]}
+    if request.owns_volume:  # a new one belongs to root
+        security |= {"fsGroup": user[1] if user else IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    if request.is_restricted:
+        security |= {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    return security
 
 
 def _container(request: Request, name: str, submission: Submission | None) -> Object:
@@ -143,7 +189,10 @@ def _container(request: Request, name: str, submission: Submission | None) -> Ob
         "TRAINYARD_CACHE": posixpath.join(cluster.mount_path, ".cache/trainyard"),
         "HF_HOME": posixpath.join(cluster.mount_path, ".cache/huggingface"),
         "OMP_NUM_THREADS": str(cpus),  # a pod sees all the cores of its node
+        # The image may not know that user, and torch and Triton ask for a name and a home.
+        **({"USER": "trainyard", "HOME": "/tmp"} if _user(request) else {}),
         **request.environment,
+        POD_WAIT_VARIABLE: str(cluster.pod_wait_seconds),
         SUBMISSION_VARIABLE: submission.encode() if submission else "(the overrides and your config files, packed)",
     }
     secrets = list(map(read_secret, cluster.secrets))
@@ -164,6 +213,8 @@ def _container(request: Request, name: str, submission: Submission | None) -> Ob
         "volumeMounts": [{"name": "shared", "mountPath": cluster.mount_path}, {"name": "shm", "mountPath": "/dev/shm"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if request.is_restricted:
+        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     return _without_empty(container)
 
 

@@ -19,6 +19,7 @@ class KubernetesCluster(RemoteScheduler):
     name = NAME
     submit_run = staticmethod(submit.submit_run)
     submit_sweep = staticmethod(submit.submit_sweep)
+    try_run = staticmethod(submit.try_run)
     describe_sweep = staticmethod(submit.describe_sweep)
     find = staticmethod(find_job)
     forget = staticmethod(forget_job_record)

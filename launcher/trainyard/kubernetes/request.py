@@ -30,6 +30,8 @@ class Request:
     variables: tuple[str, ...]  # of the submitter's environment, which the config reads
     patch: dict[str, Any]
     teams: int = 1
+    is_restricted: bool = False  # the namespace admits only pods of the restricted security standard
+    owns_volume: bool = False  # no other node mounts it, so its files may be given to the pods' group
 
 
 def default_directory(config: Config, parent: str, name: str) -> str:

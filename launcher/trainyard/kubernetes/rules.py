@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainyard.host.objects import store_urls
 from trainyard.kubernetes.manifest import CONTAINER, describe
 from trainyard.kubernetes.request import default_directory, job_request
-from trainyard.kubernetes.spelling import DNS_NAME, read_label, read_secret, read_toleration
+from trainyard.kubernetes.spelling import DNS_NAME, read_label, read_secret, read_toleration, read_user
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, WARNING, Changes, Problem
 from trainyard.resolver.rules.rule import rule
@@ -24,7 +25,8 @@ _READERS: dict[str, Callable[[str], object]] = {
 
 @rule("kubernetes-needs", keys=("cluster.image", "cluster.volume"))
 def kubernetes_needs(draft: Draft) -> Iterator[Problem]:
-    """The pods need an image that holds Trainyard, and a claim for the run folder that all of them mount."""
+    """The pods need an image that holds Trainyard, and a claim for the run folder that all of them mount. Where
+    kubectl has a context, its server is asked whether it would take the Job and its pods."""
     cluster = draft.config.cluster
     if is_remote(draft) and not cluster.image:
         yield Problem("Set cluster.image to an image with Trainyard. Its Dockerfile builds one.")
@@ -44,6 +46,10 @@ def kubernetes_values(draft: Draft) -> Iterator[Problem]:
             yield Problem(message, [{name: config[name].lower()}], (name,))
     if re.search(r"\s", config.cluster.image or ""):
         yield Problem("The name of an image holds no spaces.", keys=("cluster.image",))
+    try:
+        read_user(config.cluster.user or "0")
+    except ValueError as expected:
+        yield Problem(f"Write cluster.user as {expected}.", [{"~cluster.user": None}], ("cluster.user",))
     mount = config.cluster.mount_path
     if not posixpath.isabs(mount) or not mount.strip("/"):
         message = "cluster.mount_path is an absolute path in the pods, other than /."
@@ -76,6 +82,58 @@ def pod_patch(draft: Draft) -> Iterator[Problem]:
 def _items(parent: Any, name: str) -> list[dict[str, Any]]:
     found = parent.get(name) if isinstance(parent, dict) else None
     return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+
+@rule("pod-network", keys=("cluster.network_policy", "cluster.pod_patch"))
+def pod_network(draft: Draft) -> Iterator[Problem]:
+    """A NetworkPolicy keeps other pods from a run's ports. It does not apply to a pod on its node's own network."""
+    cluster, spec = draft.config.cluster, draft.facts.cluster.pod_patch.get("spec")
+    if cluster.network_policy and cluster.nodes > 1 and isinstance(spec, dict) and spec.get("hostNetwork"):
+        message = "With hostNetwork, whatever reaches the nodes reaches the run's ports. Say that you accept that."
+        yield Problem(message, [{"cluster.network_policy": False}])
+
+
+def _pods_variables(draft: Draft) -> set[str] | None:
+    """Returns None if the pods get all keys of a Secret, which may be any."""
+    config, patch = draft.config, draft.facts.cluster.pod_patch
+    names = {*config.cluster.env, *(name for read in draft.validated.variables.values() for name in read)}
+    names |= {text.partition("=")[0] for text in config.cluster.secrets}
+    names |= set(re.findall(r"(\w+)=", " ".join(config.cluster.setup)))
+    containers = _items(patch.get("spec"), "containers")
+    names |= {str(entry.get("name")) for container in containers for entry in _items(container, "env")}
+    takes_whole = any("=" not in text for text in config.cluster.secrets)
+    return None if takes_whole or any("envFrom" in container for container in containers) else names
+
+
+def _handed_over(*variables: str) -> Changes:
+    return {f"cluster.env.{name}": f"${{oc.env:{name}}}" for name in variables}
+
+
+@rule("pod-credentials", waivable=True)
+def pod_credentials(draft: Draft) -> Iterator[Problem]:
+    """Your login and your variables do not reach the pods. Waive this if they have what they need in another way."""
+    names, facts = _pods_variables(draft), draft.facts.cluster
+    if not is_remote(draft) or names is None:
+        return
+    if facts.gated and names.isdisjoint(("HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE")):
+        yield Problem(
+            f"The hub gives the files of {facts.gated[0]} only for a token, and the pods have none. Export HF_TOKEN "
+            "and set 'cluster.env.HF_TOKEN=${oc.env:HF_TOKEN}', or name a Secret in cluster.secrets.",
+            [_handed_over("HF_TOKEN")],
+            facts.gated,
+        )
+    stores, spec = store_urls(draft.config), facts.pod_patch.get("spec")
+    has_own = not names.isdisjoint(facts.store_variables) or (isinstance(spec, dict) and "serviceAccountName" in spec)
+    if stores and facts.store_variables and not has_own:
+        yield Problem(
+            f"This machine reaches the store through {', '.join(facts.store_variables)}, which the pods do not get. "
+            "Hand them over, name a Secret in cluster.secrets, or a service account in cluster.pod_patch.",
+            [_handed_over(*(name for name in facts.store_variables if name != "AWS_PROFILE"))],
+            tuple(stores),
+        )
+    if draft.config.tracker.kind == "wandb" and names.isdisjoint(("WANDB_API_KEY", "WANDB_MODE")):
+        message = "The pods have no WANDB_API_KEY, so W&B may get nothing. Name a Secret in cluster.secrets."
+        yield Problem(message, [_handed_over("WANDB_API_KEY")], ("tracker.kind",), WARNING)
 
 
 def _is_mounted(draft: Draft, path: str) -> bool:

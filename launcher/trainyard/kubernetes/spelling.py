@@ -26,6 +26,13 @@ def read_toleration(text: str) -> dict[str, str]:
     return {name: value for name, value in toleration.items() if value}
 
 
+def read_user(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", text, re.ASCII)
+    if not match:
+        raise ValueError("UID or UID:GID, in numbers, as `id` shows them")
+    return int(match[1]), int(match[2] or match[1])
+
+
 def read_secret(text: str) -> dict[str, Any]:
     """Returns an entry of a container's `env` or, for a whole Secret, of its `envFrom`."""
     if re.fullmatch(DNS_NAME, text):

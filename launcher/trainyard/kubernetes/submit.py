@@ -4,16 +4,21 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TextIO
 
 from trainyard.config.overrides import run_dir_override
-from trainyard.config.yaml_file import read_text
+from trainyard.config.settings import flatten
+from trainyard.config.typed_secrets import refuse_secrets
+from trainyard.config.yaml_file import read_text, read_yaml
 from trainyard.errors import Refused
-from trainyard.kubernetes.client import Client
+from trainyard.kubernetes.admission import admitted
+from trainyard.kubernetes.client import HASTY_SECONDS, Client
 from trainyard.kubernetes.handle import KubernetesJob
 from trainyard.kubernetes.job_records import JobRecord, plain_path, write_job_record
 from trainyard.kubernetes.job_status import JobStatus
-from trainyard.kubernetes.manifest import describe
+from trainyard.kubernetes.kubectl import Kubectl
+from trainyard.kubernetes.manifest import describe, job_name
 from trainyard.kubernetes.request import NAME, Request, default_directory, job_request
 from trainyard.kubernetes.submission import Submission
 from trainyard.redaction import redact
@@ -31,7 +36,7 @@ from trainyard.sweeps.points import SweepCheck
 # The keys of a pod that no point can have to itself.
 _SAME_FOR_ALL = (
     *("image", "context", "namespace", "volume", "mount_path", "python", "setup"),
-    *("node_selector", "tolerations", "labels", "secrets", "pod_patch"),
+    *("node_selector", "tolerations", "labels", "secrets", "pod_patch", "user", "network_policy"),
 )
 
 
@@ -62,7 +67,7 @@ def _request(check: SweepCheck, drafts: Sequence[Draft], new_name: str) -> Reque
             raise Refused(f"All points run in the same pods, so cluster.{name} cannot vary. Give it one value.")
     largest: dict[str, Any] = {
         name: max(getattr(cluster, name) or 0 for cluster in clusters) or getattr(first.cluster, name)
-        for name in ("nodes", "cpus_per_rank", "memory_gib", "max_restarts")
+        for name in ("nodes", "cpus_per_rank", "memory_gib", "max_restarts", "pod_wait_seconds")
     }
     shared = set(first.environment.items()).intersection(*(request.environment.items() for request in requests))
     return replace(
@@ -96,6 +101,30 @@ def submit_run(report: Report, checker: Checker, stream: TextIO) -> KubernetesJo
     )
 
 
+def try_run(report: Report) -> str | None:
+    """Raises Refused if the server would not take the job or its pods. Returns what kept it from being asked."""
+    assert report.draft
+    config = report.draft.config
+    kubectl = Kubectl(config.cluster.context, config.cluster.namespace, HASTY_SECONDS)
+    request = job_request(report.draft, plain_path(config.run.dir or default_directory(config, RUNS, "new")))
+    try:
+        if not kubectl.knows_a_cluster():
+            return None
+        kubectl.run("get", "--raw=/version", "--request-timeout=5s")
+    except Refused as error:
+        return str(error)
+    admitted(kubectl, request, f"{job_name(request.directory)}-new", lambda warning: None)
+    return None
+
+
+def _without_secrets(file: Path) -> str:
+    """A file travels whole, with its comments and the values that an override replaces."""
+    refuse_secrets((name, value, file) for name, value in flatten(read_yaml(file).content))
+    text = read_text(file)
+    refuse_secrets(("A comment", line, f"{file}:{number}") for number, line in enumerate(text.splitlines(), 1))
+    return text
+
+
 def _submit(
     request: Request, checker: Checker, drafts: Sequence[Draft], overrides: Sequence[str], is_sweep: bool, out: TextIO
 ) -> KubernetesJob:
@@ -112,7 +141,7 @@ def _submit(
         overrides=[*overrides, *settled],
         config_dirs=[plain_path(folder) for folder in tree.folders[:-1]],
         config_name=tree.primary,
-        files={plain_path(file): read_text(file) for file in tree.users_files()},
+        files={plain_path(file): _without_secrets(file) for file in tree.users_files()},
         now=checker.composer.now.isoformat(),
         variables=list(request.variables),
         code=own_code(),

@@ -13,6 +13,7 @@ from trainyard.config.settings import nest
 from trainyard.errors import Refused
 from trainyard.host.downloads import download_model, download_tokenizer
 from trainyard.host.hub import hub_cache
+from trainyard.host.objects import ObjectStore, with_store_variables
 from trainyard.migrations import REFUSED_SINCE
 from trainyard.plan import Plan
 from trainyard.registry import load_plugin
@@ -23,6 +24,8 @@ from trainyard.resolver.report import Report
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import keep_basis
 from trainyard.runs.folder import RunFolder, holds_sweep
+from trainyard.runs.store.fetching import bring_up_to_date
+from trainyard.runs.store.lease import Lease
 from trainyard.runs.submitted import software
 from trainyard.storage import write_atomically, write_json
 
@@ -117,9 +120,15 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
     for name in plan.chosen.keys() & set(CHOSEN_LAYOUT_KEYS):  # on another machine they are chosen again
         effective.pop(name, None)
     text = yaml.safe_dump(nest(effective), sort_keys=False, allow_unicode=True)
-    plan.save(folder.plan)
-    if plan.keeps_result:
-        keep_basis(plan, folder)
+    with with_store_variables(plan.config.cluster.env):
+        store = plan.config.checkpoint.store
+        if store:
+            Lease(store, folder).refuse_if_held()
+        plan.save(folder.plan)
+        if store:
+            bring_up_to_date(folder, ObjectStore(store), plan.run_id)
+        if plan.keeps_result:
+            keep_basis(plan, folder)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")
     if plan.config.cluster.kind == "local":
         folder.submitted.unlink(missing_ok=True)
@@ -134,7 +143,14 @@ def queue_in_folder(plan: Plan, folder: RunFolder) -> None:
 
 
 def forget_earlier_launch(folder: RunFolder) -> None:
-    for path in (folder.cancel_request, folder.stop_request, folder.job, folder.batch_script, folder.start):
+    for path in (
+        folder.cancel_request,
+        folder.stop_request,
+        folder.job,
+        folder.batch_script,
+        folder.start,
+        folder.stalls,
+    ):
         path.unlink(missing_ok=True)
 
 

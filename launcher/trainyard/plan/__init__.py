@@ -17,7 +17,7 @@ from trainyard.plan.shape import Shape
 from trainyard.storage import read_json, write_json
 
 SLOW_DISK = 10  # how many times its estimate a save may take
-OF_A_LAUNCH = ("cluster.", "tracker.", "check.", "run.")
+OF_A_LAUNCH = ("cluster.", "tracker.", "check.", "run.", "checkpoint.store")
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Plan:
     reads_weights_again: bool = False  # those at model.path, which its checkpoints do not replace
     roles_by_shape: bool = False  # the run began when every parameter of two dimensions counted as a matrix
     quantizes_experts: bool = False  # false for a run that began when stacked experts were left out
+    run_id: str | None = None  # by which a folder and a store are known to hold the same run
     fallbacks: list[dict[str, Any]] = field(default_factory=list)  # layouts in ever less memory, for `in_next_layout`
 
     @property

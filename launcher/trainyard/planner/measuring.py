@@ -40,7 +40,7 @@ def trial_folder(draft: Draft, overrides: Sequence[str], steps: int) -> RunFolde
 def measure(checker: Checker, overrides: Sequence[str], folder: RunFolder, steps: int, stream: TextIO) -> Measurement:
     """A trial that has finished in this folder is not run again."""
     if folder.read_status().get("state") != "finished":
-        report = check_and_prepare(checker, [*overrides, run_dir_override(folder.path)])
+        report = check_and_prepare(checker, [*overrides, run_dir_override(folder.path), "checkpoint.store=null"])
         if report.plan is None:
             return Measurement(error=report.causes, state="failed")
         result = launch(replace(report, plan=_trial(report.plan, steps)), ["trainyard", "train"], io.StringIO())

@@ -2,8 +2,9 @@
 
 import math
 
-from trainyard.clusters.slurm.script import limit_seconds, sets_memory
+from trainyard.clusters.slurm.script import sets_memory
 from trainyard.config.sections.cluster import LEAST_SAVE_AHEAD_SECONDS
+from trainyard.host.cluster import limit_seconds
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.hardware import assumed_hardware
 from trainyard.resolver.estimates.memory import host_memory
@@ -20,6 +21,7 @@ AGENT_BYTES = GIB
 STEPS_BEFORE_SAVE = 2  # the one under way, and the one in which the ranks agree to stop
 STEP_MARGIN = 2
 MODEST_WRITE_SPEED, FAST_WRITE_SPEED = 500e6, 5e9  # bytes a second, of the whole job
+MODEST_UPLOAD_SPEED = 200e6  # of one node
 MOST_SAVE_AHEAD_SECONDS = 65535  # that sbatch takes
 
 
@@ -49,8 +51,12 @@ def save_ahead_seconds(draft: Draft) -> int:
         wanted = ample_save_seconds(draft)
     except Underivable:
         return LEAST_SAVE_AHEAD_SECONDS
-    limit = limit_seconds(cluster.time or "UNLIMITED") or math.inf
-    return max(LEAST_SAVE_AHEAD_SECONDS, int(min(wanted, limit / 2)))
+    return max(LEAST_SAVE_AHEAD_SECONDS, int(min(wanted, (job_seconds(draft) or math.inf) / 2)))
+
+
+def job_seconds(draft: Draft) -> float | None:
+    """Returns the time limit that the job will get, or None if cluster.time is not one."""
+    return limit_seconds(draft.config.cluster.time or draft.facts.cluster.default_time or "UNLIMITED")
 
 
 def training_seconds(draft: Draft) -> float | None:
@@ -58,14 +64,17 @@ def training_seconds(draft: Draft) -> float | None:
     config = draft.config
     if not is_queued(draft) or not config.has_effect("cluster.time"):
         return None
-    limit = limit_seconds(config.cluster.time or "UNLIMITED")
+    limit = job_seconds(draft)
     return None if limit is None else limit - save_ahead_seconds(draft)
 
 
 def ample_save_seconds(draft: Draft) -> int:
     """Returns the time from the signal to a whole checkpoint if things go slowly, rounded up to minutes."""
     steps = STEPS_BEFORE_SAVE * STEP_MARGIN * _step_seconds(draft, "a100_40gb")
-    return min(60 * math.ceil((steps + saved_bytes(draft) / MODEST_WRITE_SPEED) / 60), MOST_SAVE_AHEAD_SECONDS)
+    seconds = steps + saved_bytes(draft) / MODEST_WRITE_SPEED
+    if draft.config.checkpoint.store:  # the upload that is under way, and then the last one
+        seconds += 2 * saved_bytes(draft) / (draft.config.cluster.nodes * MODEST_UPLOAD_SPEED)
+    return min(60 * math.ceil(seconds / 60), MOST_SAVE_AHEAD_SECONDS)
 
 
 def least_save_seconds(draft: Draft) -> float:

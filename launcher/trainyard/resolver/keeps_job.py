@@ -21,6 +21,8 @@ def keeps_job(before: Draft, after: Draft) -> bool:
         is_named = asked.origin(name).by_user and asked.values.get(name) is not None
         if is_named and fixed.values.get(name) != asked.values[name]:
             return False
+    if before.config.checkpoint.store and not after.config.checkpoint.store:
+        return False
     if before.config.task.requires.pairs and not after.config.task.requires.pairs:
         return False
     if before.config.data.kind != "sample" and after.config.data.kind == "sample":

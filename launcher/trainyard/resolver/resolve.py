@@ -67,6 +67,7 @@ def _plan(draft: Draft) -> Plan:
         reads_weights_again=bool(found and config.model.pretrained and is_partial),
         roles_by_shape=draft.facts.run.plan.get("roles_by_shape", draft.facts.run.has_fixed_defaults),
         quantizes_experts=draft.quantizes_experts,
+        run_id=draft.facts.run.run_id,
         chosen=draft.validated.chosen,
         references=draft.validated.references,
         working_dir=draft.facts.machine.working_dir,

@@ -5,6 +5,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,9 +14,12 @@ from trainyard.config.sections.cluster import REMOTE_KIND
 from trainyard.config.yaml_file import read_yaml
 from trainyard.errors import Refused
 from trainyard.host.cluster import SUBMISSION_VARIABLE
+from trainyard.host.hub import needs_token
+from trainyard.host.objects import SCHEMES, VARIABLES
 from trainyard.plan.data import PLAIN_TEMPLATE, has_form_of_hub_model
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts import Facts
+from trainyard.storage import is_url
 
 # For each key that names files to read, the rule that misses them.
 _READ_BY = {
@@ -43,6 +47,15 @@ def as_submitter(facts: Facts, config: Config) -> Facts:
         return facts
     patch, problem = _read_patch(config.cluster.pod_patch)
     unseen = [name for name, path in named_paths(config) if name in _READ_BY and not _exists(path)]
+    if is_url(config.train.init_from or "") and facts.init_from.problem:  # the pods may have other credentials
+        unseen.append("train.init_from")
+    if facts.run.store_problem and str(config.checkpoint.store).partition(":")[0] in SCHEMES:
+        unseen.append("checkpoint.store")
+    on_hub = {name: config[name] for name in _MAY_BE_ON_THE_HUB if config.has_effect(name) and config[name]}
+    on_hub = {name: value for name, value in on_hub.items() if value != "bytes" and not _is_path(name, value)}
+    for name, found in (("model.path", facts.model), ("data.tokenizer", facts.tokenizer)):
+        if found and found.problem:  # a name that is misspelt looks private too
+            on_hub.pop(name, None)
     cluster = replace(
         facts.cluster,
         is_remote=True,
@@ -50,8 +63,15 @@ def as_submitter(facts: Facts, config: Config) -> Facts:
         pod_patch=patch,
         problem=problem,
         unseen=tuple(dict.fromkeys(unseen)),
+        gated=tuple(name for name, value in on_hub.items() if _needs_token(value, name == "data.dataset")),
+        store_variables=tuple(sorted(name for name in os.environ if name.startswith(VARIABLES))),
     )
     return replace(facts, launching=False, cluster=cluster)
+
+
+@cache
+def _needs_token(name: str, is_dataset: bool) -> bool:
+    return needs_token(name, "dataset" if is_dataset else "model")
 
 
 def _read_patch(name: str | None) -> tuple[dict[str, Any], str | None]:
@@ -84,7 +104,8 @@ def _is_path(name: str, value: str) -> bool:
 def rules_left_to_the_job(facts: Facts) -> frozenset[str]:
     if not facts.cluster.is_remote:
         return frozenset()
-    return _ABOUT_THIS_MACHINE | {_READ_BY[name] for name in facts.cluster.unseen}
+    missed_by = _READ_BY | {"checkpoint.store": "checkpoint-store"}
+    return _ABOUT_THIS_MACHINE | {missed_by[name] for name in facts.cluster.unseen}
 
 
 def lies_in(path: str, mount: str) -> bool:

@@ -15,7 +15,7 @@ from trainyard.host.weight_files import weights_in
 from trainyard.plan import Plan, adapter
 from trainyard.plan.data import PLAIN_TEMPLATE, names_a_model
 from trainyard.plan.trainable import has_frozen_weights
-from trainyard.runs.checkpoints import list_checkpoints
+from trainyard.runs.checkpoints import newest_step
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts, link_starts, starting_layers
 from trainyard.storage import content_checksum, drafting, read_json_if_intact, remove_drafts, write_json
@@ -76,7 +76,7 @@ def needs_start(config: Config) -> bool:
 
 def keep_basis(plan: Plan, folder: RunFolder) -> None:
     """A run that has a checkpoint keeps the basis that it has."""
-    has_begun = bool(list_checkpoints(folder.checkpoints))
+    has_begun = newest_step(folder.checkpoints) is not None
     if folder.basis.is_dir() and has_begun:
         return
     config, named = plan.config, Named.of(plan.config)

@@ -3,19 +3,24 @@
 import math
 import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainyard.errors import Refused
-from trainyard.storage import content_checksum, drafting, file_checksum, read_json
+from trainyard.host.objects import ObjectStore
+from trainyard.storage import checksum_of, content_checksum, drafting, file_chunks, move_folder, read_json
 
 REFERENCE = "reference.safetensors"  # in the run folder: the log-probabilities of the starting weights, for DPO
 MANIFEST = "manifest.json"
 BEST = "best"  # a link to the checkpoint with the lowest held-out loss
+BEST_LOSS = "eval_loss"  # in its progress
 MILESTONE = "milestone"  # in the progress of a checkpoint that is never pruned, whatever a later launch says
 OPTIMIZER_PREFIX = "optimizer/"  # of state that has no element for each weight, which a checkpoint holds whole
+LOCATION = "stored.json"  # beside the manifest, in place of the files, if those are in an object store
+_DRAFT, _OLD = ".draft-", ".old-"
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -39,15 +44,42 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return manifest
 
 
+def store_of(checkpoint: Path) -> ObjectStore | None:
+    """Returns the place of a checkpoint's files, if only its manifest is here."""
+    if not (checkpoint / LOCATION).exists():
+        return None
+    try:
+        return ObjectStore(read_json(checkpoint / LOCATION)["url"])
+    except (OSError, ValueError, KeyError) as error:
+        raise Damaged(f"{LOCATION} cannot be read") from error
+
+
+def chunks_of(checkpoint: Path, file: str) -> Iterator[bytes]:
+    store = store_of(checkpoint)
+    return store.chunks(file) if store else file_chunks(checkpoint / file)
+
+
+def file_sizes(checkpoint: Path) -> dict[str, int]:
+    if store := store_of(checkpoint):
+        return {name: found.size for name, found in store.list_below("").items()}
+    return {path.name: path.stat().st_size for path in checkpoint.iterdir() if path.is_file()}
+
+
 def verify_files(checkpoint: Path, files: Mapping[str, Any], most_bytes: float = math.inf) -> None:
-    """`files` are entries of the manifest. If they hold more than `most_bytes`, they need only be there."""
-    for file in files:
-        if not (checkpoint / file).is_file():
+    """`files` are entries of the manifest. If they hold more than `most_bytes`, they need only be there.
+
+    So do those in a store that have a checksum for each block, which is verified when it is read.
+    """
+    sizes, is_stored = file_sizes(checkpoint), (checkpoint / LOCATION).exists()
+    for file, entry in files.items():
+        if file not in sizes or (is_stored and "blocks" in entry and entry["blocks"]["file"] not in sizes):
             raise Damaged(f"{file} is missing")
-    if sum((checkpoint / file).stat().st_size for file in files) > most_bytes:
+        if sizes[file] != entry.get("size", sizes[file]):
+            raise Damaged(f"{file} has another size than was saved")
+    if sum(sizes[file] for file in files) > most_bytes:
         return
     for file, entry in files.items():
-        if file_checksum(checkpoint / file) != entry["checksum"]:
+        if not (is_stored and "blocks" in entry) and checksum_of(chunks_of(checkpoint, file)) != entry["checksum"]:
             raise Damaged(f"{file} does not match its checksum")
 
 
@@ -73,10 +105,44 @@ def checkpoint_path(root: Path, step: int) -> Path:
     return root / f"step-{step:08d}"
 
 
+def step_of(name: str) -> int | None:
+    match = re.fullmatch(r"step-(\d+)", name)
+    return int(match[1]) if match else None
+
+
+def draft_of(checkpoint: Path) -> Path:
+    return checkpoint.with_name(_DRAFT + checkpoint.name)
+
+
+def _is_on_its_way(path: Path) -> bool:
+    """Where folders cannot be renamed, a checkpoint comes and goes file by file, and a hidden twin has its manifest."""
+    has_twin = draft_of(path).exists() or path.with_name(_OLD + path.name).exists()
+    return has_twin and not (path / MANIFEST).exists()
+
+
 def list_checkpoints(root: Path) -> list[Saved]:
     """Lists the checkpoints, oldest first."""
-    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in root.glob("step-*"))
-    return sorted(Saved(int(match[1]), path) for match, path in matches if match)
+    steps = {path: step_of(path.name) for path in root.glob("step-*") if not _is_on_its_way(path)}
+    return sorted(Saved(step, path) for path, step in steps.items() if step is not None)
+
+
+def unnamed_checkpoints(root: Path) -> list[Saved]:
+    """Lists those that were whole when a failure or a kill kept them from getting their names."""
+    drafts = (manifest.parent for manifest in root.glob(f"{_DRAFT}step-*/{MANIFEST}"))
+    return sorted(Saved(step_of(path.name.removeprefix(_DRAFT)) or 0, path) for path in drafts)
+
+
+def newest_step(root: Path) -> int | None:
+    return max((saved.step for saved in (*list_checkpoints(root), *unnamed_checkpoints(root))), default=None)
+
+
+def tidy_up(root: Path) -> None:
+    """Names the checkpoints that are whole, and removes what is left of others. Only the folder's owner may."""
+    for saved in unnamed_checkpoints(root):
+        move_folder(saved.path, checkpoint_path(root, saved.step), MANIFEST)
+    for draft in root.glob(f"{_DRAFT}*"):
+        shutil.rmtree(draft, ignore_errors=True)
+    _remove_old(root)
 
 
 def find_checkpoint(source: Path) -> Path:
@@ -88,28 +154,56 @@ def find_checkpoint(source: Path) -> Path:
     raise Refused(f"{source} holds no checkpoint. Name a run folder that has one, or one of its checkpoints.")
 
 
-def mark_best(checkpoint: Path) -> None:
-    with drafting(checkpoint.with_name(BEST)) as link:
-        link.symlink_to(checkpoint.name)
+def best_checkpoint(root: Path) -> Path | None:
+    """Returns the one with the lowest held-out loss. Only a checkpoint that beat all before it records that loss."""
+    for saved in reversed(list_checkpoints(root)):
+        with suppress(Damaged):
+            if BEST_LOSS in read_manifest(saved.path)["progress"]:
+                return saved.path
+    return None
 
 
-def prune(root: Path, keep: int) -> None:
-    best = (root / BEST).resolve().name
-    for old in list_checkpoints(root)[:-keep]:
-        if old.path.name == best or _is_milestone(old.path):
-            continue
-        # Renamed first: a kill halfway must not leave what looks like a checkpoint.
-        old.path.rename(old.path.with_name(f".old-{old.path.name}"))
-    remove_leftovers(root, ".old-*")
+def link_best(root: Path) -> None:
+    """The link is for people, and some file systems have none."""
+    if best := best_checkpoint(root):
+        with suppress(OSError), drafting(root / BEST) as link:
+            link.symlink_to(best.name)
 
 
-def _is_milestone(checkpoint: Path) -> bool:
-    try:
-        return MILESTONE in read_manifest(checkpoint)["progress"]
-    except Damaged as error:  # a disk that fails to answer for a moment is no reason to remove it
-        return isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError)
+def outdated(progress: Mapping[int, Mapping[str, Any]], keep: int) -> list[int]:
+    """Returns the steps that are neither among the newest, nor the best, nor milestones."""
+    best = max((step for step in progress if BEST_LOSS in progress[step]), default=None)
+    return [step for step in sorted(progress)[:-keep] if step != best and MILESTONE not in progress[step]]
 
 
-def remove_leftovers(root: Path, pattern: str) -> None:
-    for path in root.glob(pattern):
-        shutil.rmtree(path, ignore_errors=True)
+def progress_by_step(root: Path) -> dict[int, Mapping[str, Any]]:
+    """That of a damaged checkpoint is empty."""
+    found: dict[int, Mapping[str, Any]] = {}
+    for saved in list_checkpoints(root):
+        try:
+            found[saved.step] = read_manifest(saved.path)["progress"]
+        except Damaged as error:  # a disk that fails to answer for a moment is no reason to remove it
+            is_unanswered = isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError)
+            found[saved.step] = {MILESTONE: True} if is_unanswered else {}
+    return found
+
+
+def prune(root: Path, keep: int, spared: int | None = None) -> None:
+    steps = outdated(progress_by_step(root), keep)
+    for old in list_checkpoints(root):
+        if old.step in steps and old.step != spared:
+            # The manifest leaves first: a kill halfway must not leave what looks like a checkpoint.
+            twin = old.path.with_name(_OLD + old.path.name)
+            twin.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                (old.path / MANIFEST).replace(twin / MANIFEST)
+    _remove_old(root)
+
+
+def _remove_old(root: Path) -> None:
+    for twin in root.glob(f"{_OLD}*"):
+        rest = twin.with_name(twin.name.removeprefix(_OLD))
+        if _is_on_its_way(rest):
+            shutil.rmtree(rest, ignore_errors=True)
+        if not (_is_on_its_way(rest) and rest.exists()):
+            shutil.rmtree(twin, ignore_errors=True)

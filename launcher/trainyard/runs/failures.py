@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum, StrEnum
 from pathlib import Path
 
+from trainyard.redaction import redact
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.hangs import clear_notes, describe_hang
 from trainyard.storage import read_json_if_intact, write_json
@@ -42,7 +43,8 @@ class Failure:
 def record_failure(
     folder: RunFolder, who: str, blame: Blame, message: str, exit_code: int = 1, cause: Cause | None = None
 ) -> None:
-    write_json(folder.logs / f"failure-{who}.json", asdict(Failure(blame, time.time(), message, exit_code, cause)))
+    failure = Failure(blame, time.time(), redact(message), exit_code, cause)
+    write_json(folder.logs / f"failure-{who}.json", asdict(failure))
 
 
 def clear_failures(folder: RunFolder) -> None:

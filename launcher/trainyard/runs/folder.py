@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from trainyard.errors import Refused
 from trainyard.redaction import redact
-from trainyard.storage import NO_ROOM, lack_of_room, read_json_if_intact, write_json, write_json_through
+from trainyard.storage import NO_ROOM, is_url, lack_of_room, read_json_if_intact, write_json, write_json_through
 
 DEFAULT_PARENT = "runs"
 State = Literal["prepared", "queued", "running", "finished", "stopped", "failed"]
@@ -48,6 +49,10 @@ class QueuedJob:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
+        if is_url(path):
+            raise Refused(
+                f"{path} is a URL, and a folder is needed here. A run saves to a bucket with checkpoint.store."
+            )
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path raises for an unknown user
         self.plan = self.path / "plan.json"
         self.config = self.path / "config.yaml"
@@ -57,9 +62,11 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.basis = self.path / "basis"
+        self.mirrors = self.path / ".stores"  # of the store in train.init_from
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
         self.start = self.logs / "start.json"
+        self.stalls = self.logs / "stalls.json"
         self.submitted = self.path / "submitted.json"
         self.job = self.path / "job.json"
         self.batch_script = self.path / "job.sbatch"

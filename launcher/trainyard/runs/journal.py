@@ -116,9 +116,13 @@ def records_between(path: Path, first: int, last: int) -> list[Record]:
     return found[::-1]
 
 
+def end_of_step(path: Path, step: int) -> int:
+    return _last_up_to(path, step)[0]
+
+
 def drop_after(path: Path, step: int) -> None:
     """Drops the steps past the checkpoint, which will run again and must be there once."""
-    end, _ = _last_up_to(path, step)
+    end = end_of_step(path, step)
     with path.open("ab") as file:
         file.truncate(end)
 

@@ -5,8 +5,10 @@ it lives. On its own machine a dead owner is recognised at once, and elsewhere b
 """
 
 import json
+import math
 import os
 import socket
+import sys
 import threading
 import time
 import uuid
@@ -20,7 +22,9 @@ from trainyard.errors import Refused
 from trainyard.timers import timer
 
 HEARTBEAT_SECONDS = 1.0
-SILENCE_SECONDS = timer("LOCK_SILENCE", 15)
+SILENCE_SECONDS = timer("LOCK_SILENCE", 120)  # NFS repeats a request after 60 s, and its server may pause for 90
+SLOW_DISK = 4  # an owner's touch may take so many times as long as one's own
+MOST_PENDING_BEATS = 4
 
 
 def _machine() -> str:
@@ -37,6 +41,22 @@ def _started(pid: int) -> float | None:
         if process.status() != psutil.STATUS_ZOMBIE:
             return process.create_time() - psutil.boot_time()  # unlike either, it survives a clock step
     return None
+
+
+def this_process() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "started": _started(os.getpid())}
+
+
+def is_alive_here(owner: dict[str, Any]) -> bool | None:
+    """Returns None for a process on another machine."""
+    if owner["machine"] != _machine():
+        return None
+    started = _started(owner["pid"])
+    return started is not None and abs(started - owner["started"]) < 2
+
+
+def silence_notice(owner: dict[str, Any], owned: object, seconds: float) -> str:
+    return f"Process {owner['pid']} on {owner['host']} has {owned}, but is silent. Waiting {seconds:.0f} s for it."
 
 
 class FolderLock:
@@ -57,33 +77,38 @@ class FolderLock:
         path = self.directory / str(number)
         try:
             owner = json.loads(path.read_text())
-            if owner["machine"] == _machine():
-                started = _started(owner["pid"])
-                return owner if started is not None and abs(started - owner["started"]) < 2 else None
-            first_beat = beat = _modified(path)
-            while self._now() - beat < SILENCE_SECONDS:
-                if not path.stat().st_size:  # released meanwhile
-                    break
-                if beat != first_beat or not wait:
-                    return owner
-                time.sleep(HEARTBEAT_SECONDS / 4)
-                beat = _modified(path)
+            is_alive = is_alive_here(owner)
+            return owner if (self._beats(path, owner, wait) if is_alive is None else is_alive) else None
         except (FileNotFoundError, ValueError, KeyError):  # released, or never taken
-            pass
-        return None
+            return None
+
+    def _beats(self, path: Path, owner: dict[str, Any], wait: bool) -> bool:
+        first_beat, allowed, tell_at = _modified(path), float(SILENCE_SECONDS), time.monotonic() + 5 * HEARTBEAT_SECONDS
+        while path.stat().st_size:  # or it was released meanwhile
+            asked = time.monotonic()
+            now, beat = self._now(), _modified(path)
+            allowed = max(allowed, SLOW_DISK * (time.monotonic() - asked))
+            if now - beat >= allowed:
+                return False
+            if beat != first_beat or not wait:
+                return True
+            if asked > tell_at:
+                tell_at = math.inf
+                print(silence_notice(owner, self.directory.parent, allowed - (now - beat)), file=sys.stderr, flush=True)
+            time.sleep(HEARTBEAT_SECONDS / 4)
+        return False
 
     def _now(self) -> float:
         """Reads the file server's clock, which stamps the heartbeats too."""
         probe = self.directory / "clock"
         try:
-            probe.touch()
+            probe.write_bytes(b".")
             return _modified(probe)
         except OSError:
             return time.time()
 
     def __enter__(self) -> Self:
         self.directory.mkdir(parents=True, exist_ok=True)
-        me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "started": _started(os.getpid())}
         draft = self.directory / f"draft-{uuid.uuid4().hex}"
         deadline = time.monotonic() + self.patience_seconds
         try:
@@ -97,7 +122,7 @@ class FolderLock:
                         f"{self.directory.parent} is in use by process {owner['pid']} on {owner['host']}. "
                         "Wait for it, stop it with `trainyard cancel`, or name another folder in run.dir."
                     )
-                draft.write_text(json.dumps({"version": 1, **me}))
+                draft.write_text(json.dumps({"version": 1, **this_process()}))
                 with suppress(FileExistsError):
                     _create_whole(draft, self.directory / str(newest + 1))
                     self._number = newest + 1
@@ -107,9 +132,22 @@ class FolderLock:
         return self
 
     def _beat(self) -> None:
+        """Each touch has a thread, so that one which the disk holds up does not hold up the next."""
+        pending: list[threading.Thread] = []
         while not self._released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(self.directory / str(self._number))
+            pending = list(filter(threading.Thread.is_alive, pending))
+            if len(pending) < MOST_PENDING_BEATS:
+                pending.append(threading.Thread(target=self._touch, daemon=True))
+                with suppress(RuntimeError):  # Python is shutting down
+                    pending[-1].start()
+
+    def _touch(self) -> None:
+        path = self.directory / str(self._number)
+        try:
+            os.utime(path)
+        except OSError:  # some file systems set a time only when the file is written
+            with suppress(OSError), path.open("r+b") as file:
+                file.write(b"{")
 
     @property
     def lost(self) -> bool:

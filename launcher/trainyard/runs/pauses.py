@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from trainyard.plan import Plan
@@ -13,12 +14,12 @@ FACTOR = 3  # times the first loss
 LEAST_RISE = 2.0  # as a first loss near zero says little of the next batch's
 
 
+@dataclass
 class Divergence:
     """Watches a run for losses that stay far above the first, and for losses or gradients that are not finite."""
 
-    def __init__(self) -> None:
-        self.ceiling: float | None = None
-        self.bad_steps = 0
+    ceiling: float | None = None
+    bad_steps: int = 0
 
     @classmethod
     def after(cls, folder: RunFolder, step: int) -> "Divergence":

@@ -6,9 +6,19 @@ from pathlib import Path
 
 from trainyard.errors import Refused
 from trainyard.plan.trainable import had_frozen_weights
-from trainyard.runs.checkpoints import OPTIMIZER_PREFIX, Damaged, find_checkpoint, read_manifest, without_output_layer
+from trainyard.runs.checkpoints import (
+    MANIFEST,
+    OPTIMIZER_PREFIX,
+    Damaged,
+    chunks_of,
+    find_checkpoint,
+    read_manifest,
+    store_of,
+    without_output_layer,
+)
 from trainyard.runs.folder import RunFolder
-from trainyard.storage import read_json_if_intact
+from trainyard.runs.store.fetching import local_path
+from trainyard.storage import file_checksum, read_json_if_intact
 
 MOST_LAYERS = 64
 
@@ -18,12 +28,12 @@ def kept_starts(run: Path) -> list[Path]:
 
 
 def starting_layers(init_from: str | None, run: str | None) -> list[Path]:
-    """Prefers those that the run has in its own folder."""
+    """Prefers those that the run has in its own folder. A store is mirrored there, where all nodes see it."""
     if not init_from:
         return []
     if run and (kept := kept_starts(Path(run))):
         return kept
-    layers = [find_checkpoint(Path(init_from).expanduser()).resolve()]
+    layers = [find_checkpoint(local_path(init_from, RunFolder(run).mirrors if run else None)).resolve()]
     held = _names(layers[0])
     below = _below(layers[0])
     for _ in range(MOST_LAYERS):
@@ -63,8 +73,22 @@ def _below(checkpoint: Path) -> Path | None:
 def link_starts(layers: list[Path], basis: Path) -> int:
     """A hard link takes no room, and outlives the pruning of the earlier run. Returns the number of layers."""
     for number, layer in enumerate(layers, 1):
-        shutil.copytree(layer, basis / f"start-{number:02d}", copy_function=_link_or_copy)
+        start = basis / f"start-{number:02d}"
+        if store_of(layer):
+            _download(layer, start)
+        else:
+            shutil.copytree(layer, start, copy_function=_link_or_copy)
     return len(layers)
+
+
+def _download(checkpoint: Path, target: Path) -> None:
+    target.mkdir()
+    for name, entry in read_manifest(checkpoint)["files"].items():
+        with (target / Path(name).name).open("wb") as file:
+            file.writelines(chunks_of(checkpoint, name))
+        if file_checksum(Path(file.name)) != entry["checksum"]:
+            raise Refused(f"{name} in train.init_from does not match its checksum. Name an earlier checkpoint.")
+    shutil.copyfile(checkpoint / MANIFEST, target / MANIFEST)
 
 
 def _link_or_copy(source: str, target: str) -> None:

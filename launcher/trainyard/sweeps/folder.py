@@ -48,7 +48,7 @@ class SweepRecord:
 
 class SweepFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = RunFolder(path).path
         self.record = self.path / SWEEP_FILE
         self.points = self.path / POINTS
         self.journal = self.path / "optuna.journal"

@@ -12,7 +12,7 @@ from trainyard.host.digests import digests
 from trainyard.host.downloads import VOCABULARIES
 from trainyard.host.hub import tokenizer_name
 from trainyard.runs.basis import Named
-from trainyard.runs.checkpoints import BEST, Damaged, read_manifest
+from trainyard.runs.checkpoints import best_checkpoint, step_of
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import last_with, record_of, records_between
 from trainyard.storage import read_json_if_intact
@@ -117,7 +117,5 @@ def _best_record(run: RunFolder) -> dict[str, float] | None:
     config = (read_json_if_intact(run.plan) or {}).get("config", {})
     if not config.get("train.patience"):
         return None
-    try:
-        return record_of(run.metrics, read_manifest(run.checkpoints / BEST)["progress"]["step"])
-    except Damaged:
-        return None
+    best = best_checkpoint(run.checkpoints)
+    return record_of(run.metrics, step_of(best.name) or 0) if best else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.keys import LAYOUT
-from trainyard.config.overrides import run_dir_override
+from trainyard.config.overrides import format_changes, run_dir_override
 from trainyard.config.schema import KEYS, Config
 from trainyard.config.sections.sweep import Sweep
 from trainyard.config.validate import validate
@@ -163,7 +163,7 @@ def _sweep_check(space: Space, config: Config, points: list[CheckedPoint]) -> Sw
 def _check(checker: Checker, point: Point, resumed_in: SweepFolder | None) -> tuple[CheckedPoint, Hashable]:
     """Checks a point without the search for fixes, which costs many checks."""
     try:
-        resolution = checker.resolve(_placed(point, resumed_in) if resumed_in else point.overrides)
+        resolution = checker.resolve(_placed(checker, point, resumed_in) if resumed_in else point.overrides)
     except Refused as error:
         return CheckedPoint(point, [Finding(UNREADABLE, ERROR, str(error))]), None
     checked = CheckedPoint(
@@ -182,13 +182,16 @@ def _meaning(draft: Draft) -> Hashable:
     return hashlib.sha256(text.encode()).digest()
 
 
-def _placed(point: Point, folder: SweepFolder) -> list[str]:
-    return [*point.overrides, run_dir_override(folder.point(point.name).path)]
+def _placed(checker: Checker, point: Point, folder: SweepFolder) -> list[str]:
+    """Gives the point a folder of its own and, below the sweep's store, a store of its own."""
+    store = checker.composer.compose(point.overrides)[0].values.get("checkpoint.store")
+    below = {"checkpoint.store": f"{str(store).rstrip('/')}/{POINTS}/{point.name}"} if store else {}
+    return [*point.overrides, run_dir_override(folder.point(point.name).path), *format_changes(below)]
 
 
 def plan_point(checker: Checker, point: Point, folder: SweepFolder) -> Plan:
     """Returns the point's Plan, with its data prepared and its folder fixed, or raises Refused."""
-    report = check_and_prepare(checker, _placed(point, folder))
+    report = check_and_prepare(checker, _placed(checker, point, folder))
     if report.plan is None:
         raise Refused(f"{' '.join(point.changes)}: {report.causes}")
     if written := checker.resolve(point.overrides).draft.validated.references.get("run.dir"):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainyard.plan import Degrees
+from trainyard_plugins.base.messages import decode, encode
 
 # A new group does not inherit the first one's timeout, and torch's default is 10 minutes under NCCL.
 _group_options: dict[str, Any] = {}
@@ -28,12 +29,22 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
+    def gather(self, value: Any, to_first: bool = False) -> list[Any]:
+        """Returns every rank's value, which is plain data or tensors. With `to_first`, the other ranks get none."""
+        if self.size == 1:
+            return [value]
+        device = torch.device("cuda" if dist.get_backend(self.group) == "nccl" else "cpu")
+        own = torch.frombuffer(bytearray(encode(value)), dtype=torch.uint8)
+        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths[self.rank] = len(own)
+        sizes = self.sum_(lengths.to(device)).tolist()
+        padded = torch.nn.functional.pad(own, (0, max(sizes) - len(own))).to(device)
+        received = [torch.empty_like(padded) for _ in sizes if self.rank == 0 or not to_first]
+        if to_first:
+            dist.gather(padded, received or None, group=self.group, group_dst=0)
+        else:
+            dist.all_gather(received, padded, self.group)
+        return [decode(part[:size].cpu().numpy().tobytes()) for part, size in zip(received, sizes, strict=False)]
 
 
 ALONE = Axis()

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainyard.errors import Refused
-from trainyard.runs.checkpoints import read_manifest, verify_files
+from trainyard.runs.checkpoints import read_manifest, store_of, verify_files
 from trainyard_plugins.base.boxes import Box
+from trainyard_plugins.checkpoints.stored_file import StoredFile
 
 BUFFER = "buffer"
 
@@ -29,6 +30,7 @@ class Checkpoint:
         self.progress: dict[str, Any] = manifest["progress"]
         self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
         self.files: dict[str, Any] = manifest["files"]
+        self.store, self._stored_files = store_of(path), dict[str, StoredFile]()
         self.boxes: dict[str, list[tuple[str, Box]]] = defaultdict(list)
         for file, entry in self.files.items():
             for name, offset, shape in entry["boxes"]:
@@ -44,9 +46,7 @@ class Checkpoint:
             common = stored.intersect(box)
             if common is None:
                 continue
-            with safe_open(self.path / file, "pt") as reader:
-                key = stored_key(kind, name, stored)
-                values = reader.get_slice(key)[common.slices(stored)] if box.shape else reader.get_tensor(key)
+            values = self._read_part(file, stored_key(kind, name, stored), stored, common)
             if common == box:
                 return values
             result = result if found else values.new_empty(box.shape)
@@ -55,6 +55,14 @@ class Checkpoint:
         if found != box.size:
             raise Refused(f"{self.path} does not hold all of {name}: it was saved from another model.")
         return result
+
+    def _read_part(self, file: str, key: str, stored: Box, wanted: Box) -> Tensor:
+        if self.store:
+            if file not in self._stored_files:
+                self._stored_files[file] = StoredFile(self.store, file, self.files[file])
+            return self._stored_files[file].read(key, stored, wanted)
+        with safe_open(self.path / file, "pt") as reader:
+            return reader.get_slice(key)[wanted.slices(stored)] if wanted.shape else reader.get_tensor(key)
 
     def read_whole(self, kind: str, name: str) -> Tensor:
         return self.read(kind, name, Box.whole(self.shapes[name]))

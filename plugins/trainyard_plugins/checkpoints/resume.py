@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainyard.errors import Refused
-from trainyard.runs.checkpoints import Damaged, list_checkpoints, remove_leftovers
+from trainyard.runs.checkpoints import Damaged, list_checkpoints, tidy_up
 from trainyard.runs.folder import unique_name
+from trainyard.storage import move_folder
 from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.checkpoints.reader import Checkpoint
 
@@ -37,17 +38,17 @@ def newest_intact(root: Path, host: Axis, notify: Callable[[str], None]) -> Chec
     """
     damaged: dict[Path, str] = {}
     if host.rank == 0:
-        remove_leftovers(root, ".draft-*")
-    for saved in reversed(host.gather(list_checkpoints(root))[0]):
+        tidy_up(root)
+    for step, found in reversed(host.gather([(saved.step, saved.path) for saved in list_checkpoints(root)])[0]):
         try:
-            checkpoint = open_verified(saved.path, host)
+            checkpoint = open_verified(found, host)
         except Damaged as error:
-            damaged[saved.path] = f"{saved.path} is damaged: {error}."
+            damaged[found] = f"{found} is damaged: {error}."
             continue
         if host.rank == 0:
             for path, message in damaged.items():
-                path.rename(path.with_name(f"damaged-{path.name}-{unique_name()}"))
-                notify(f"{message} It was set aside, and the run goes on from step {saved.step}.")
+                move_folder(path, path.with_name(f"damaged-{path.name}-{unique_name()}"))
+                notify(f"{message} It was set aside, and the run goes on from step {step}.")
         return checkpoint
     if damaged:
         raise Refused(f"{' '.join(damaged.values())} No whole checkpoint is left. Restore one, or change run.dir.")

@@ -24,7 +24,8 @@ def starting_checkpoints(plan: Plan, blueprint: Blueprint, resume: Checkpoint | 
     if plan.config.model.is_hugging_face:  # no run changes its towers, so those come from model.path
         has_frozen = has_frozen_weights(plan.config)
     if has_frozen or not resume:
-        for path in host.gather(starting_layers(plan.config.train.init_from, plan.config.run.dir))[0]:
+        own = starting_layers(plan.config.train.init_from, plan.config.run.dir) if host.rank == 0 else None
+        for path in host.gather(own)[0]:
             checkpoints.append(open_named(path, host, "Name an earlier checkpoint in train.init_from."))
     shapes = {part.name: part.full_shape for part in blueprint.placements.values()}
     shapes |= {name: tuple(buffer.shape) for name, buffer in blueprint.buffers.items()}

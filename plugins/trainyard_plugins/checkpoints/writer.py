@@ -1,6 +1,9 @@
 """Each rank writes its own boxes. Rank 0 then adds the manifest, and gives the folder its name."""
 
+import errno
+import os
 import shutil
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +14,16 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 from torch import Tensor
 
-from trainyard.errors import RunFailed
-from trainyard.runs.checkpoints import MANIFEST
-from trainyard.storage import content_checksum, file_checksum, flush_to_disk, write_json
+from trainyard.errors import Refused, RunFailed
+from trainyard.runs.checkpoints import MANIFEST, draft_of
+from trainyard.storage import (
+    content_checksum,
+    file_checksum,
+    flush_to_disk,
+    move_folder,
+    share_like_its_folder,
+    write_json,
+)
 from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.base.mesh import Axis
 from trainyard_plugins.checkpoints.reader import BUFFER, stored_key
@@ -57,9 +67,9 @@ def take_snapshot(
 def write_checkpoint(target: Path, snapshot: Snapshot, host: Axis) -> None:
     """Writes a checkpoint, as a collective.
 
-    Either `target` is intact afterwards, or all ranks raise and nothing earlier is touched.
+    Either `target` is intact afterwards, or all ranks raise. Nothing that is whole is ever removed.
     """
-    draft = target.with_name(f".draft-{target.name}")
+    draft = draft_of(target)
     broken = next(filter(None, host.gather(_not_finite(snapshot))), None)
     if broken:
         raise RunFailed(
@@ -71,12 +81,35 @@ def write_checkpoint(target: Path, snapshot: Snapshot, host: Axis) -> None:
     problem = next((report for report in reports if isinstance(report, str)), None)
     if host.rank == 0:
         problem = problem or _commit(draft, target, snapshot.progress, reports)
-        shutil.rmtree(draft, ignore_errors=True)
+        is_whole = (draft / MANIFEST).exists() or (target / MANIFEST).exists()
+        if problem and not is_whole:
+            shutil.rmtree(draft, ignore_errors=True)
+        problem = problem and _explained(target, problem, is_whole)
     if problem := host.gather(problem)[0]:
-        raise RunFailed(
-            f"The checkpoint {target} could not be written: {problem}. Earlier checkpoints are intact. "
-            "Free some space, then run the same command again."
+        raise RunFailed(problem)
+
+
+def _explained(target: Path, cause: str, is_whole: bool) -> str:
+    if is_whole:
+        return (
+            f"The checkpoint {target} is whole, but the file system then failed: {cause}. It is kept, and the same "
+            "command again goes on from it."
         )
+    is_full = any(os.strerror(number) in cause for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return (
+        f"The checkpoint {target} could not be written: {cause}. Earlier checkpoints are intact. "
+        f"{'Free some space' if is_full else 'See to that file system'}, then run the same command again."
+    )
+
+
+def try_a_save(root: Path, host: Axis) -> None:
+    """Writes and removes a checkpoint's file on every rank, as a collective. Each node mounts the folder for itself."""
+    trial = draft_of(root / f"trial-{host.rank}")
+    report = _write_own_file(trial / "trial.safetensors", Snapshot({}, {"trial": np.zeros(1)}))
+    shutil.rmtree(trial, ignore_errors=True)
+    own = f"Node {socket.gethostname()} cannot save to {root}: {report}." if isinstance(report, str) else None
+    if problem := next(filter(None, host.gather(own)), None):
+        raise Refused(f"{problem} Name a folder on another disk in run.dir. checkpoint.store saves to a bucket too.")
 
 
 def _not_finite(snapshot: Snapshot) -> str | None:
@@ -92,7 +125,7 @@ def _write_own_file(path: Path, snapshot: Snapshot) -> dict[str, Any] | str:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(snapshot.arrays, path)
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+        share_like_its_folder(path)
         flush_to_disk(path)
         return {"file": path.name, "checksum": file_checksum(path), "boxes": snapshot.boxes, "shapes": snapshot.shapes}
     except (OSError, SafetensorError) as error:
@@ -108,7 +141,7 @@ def _commit(draft: Path, target: Path, progress: dict[str, Any], reports: list[d
     try:
         write_json(draft / MANIFEST, {**manifest, "checksum": content_checksum(manifest)})
         flush_to_disk(draft)
-        draft.rename(target)
+        move_folder(draft, target, MANIFEST)
         flush_to_disk(target.parent)
     except OSError as error:
         return str(error)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainyard.errors import Refused, RunFailed
 from trainyard.plan import Plan
+from trainyard.storage import move_folder
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
 from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.export.loading import load_line, server_remarks
@@ -67,7 +68,7 @@ def _filling(out: Path) -> Iterator[Path]:
         if others := [path.name for path in out.iterdir() if path != draft]:
             raise Refused(f"{others[0]} appeared in {out} during the export. Name a new or empty folder.")
         for file in sorted(draft.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
-            file.rename(out / file.name)
+            (move_folder if file.is_dir() else Path.rename)(file, out / file.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         if is_new:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainyard.errors import Refused
 from trainyard.host.weight_files import INDEX_SUFFIX, SAFETENSORS
+from trainyard.storage import share_like_its_folder
 from trainyard_plugins.base.dtypes import DTYPES
 
 
@@ -31,7 +32,7 @@ class Converter:
 
 def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
     save_file(tensors, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    share_like_its_folder(path)
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:

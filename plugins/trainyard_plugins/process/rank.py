@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from trainyard.errors import TrainyardError
 from trainyard.plan import Plan
+from trainyard.redaction import RedactedStream
 from trainyard.registry import load_plugin
 from trainyard.runs.failures import Blame, Cause, record_failure
 from trainyard.runs.folder import RunFolder
@@ -88,6 +89,8 @@ def write_output_to(log: Path) -> None:
         os.dup2(file.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
+    if not isinstance(sys.stdout, RedactedStream):  # a rank may be a fork of its agent
+        sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
 
 
 def _end_with_parent(parent: int) -> None:

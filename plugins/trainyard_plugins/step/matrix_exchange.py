@@ -43,7 +43,9 @@ class MatrixExchange:
         self.device, self.work_device = device, mesh.device
         self.peers = mesh.world if device == mesh.device else mesh.host_world
         self.pieces = {piece.matrix: piece for piece in list_pieces(slices)}
-        self.turns = assign_turns(mesh.host_world.gather(self._holdings()), ROUND_ELEMENTS)
+        of_ranks = mesh.host_world.gather({tuple(matrix): size for matrix, size in self._holdings().items()})
+        holdings = [{Matrix(*matrix): size for matrix, size in held.items()} for held in of_ranks]
+        self.turns = assign_turns(holdings, ROUND_ELEMENTS)
         self.rounds = [Round() for _ in range(1 + max((turn.round for turn in self.turns.values()), default=-1))]
         for matrix, holders in self._meet_holders().items():
             self.rounds[self.turns[matrix].round].owned[matrix] = holders

@@ -5,6 +5,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainyard_plugins.base.callback import Callback
 from trainyard_plugins.trackers.protocol import Outcome, TrackedRun, Tracker
 
 MOST_WAITING_STEPS = 100_000
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5, 300  # between tries to start
 ABORT_SECONDS = 3.0  # the other ranks are held up while a failed one waits
 
 
@@ -28,7 +30,7 @@ class Tracking(Callback):
         self.plan, self.folder, self.first_step, self.notify = plan, folder, first_step, notify
         self.settings, self.last_step = plan.config.tracker, first_step
         self.waiting: SimpleQueue[tuple[int, dict[str, float], list[dict[str, str]]] | Outcome] = SimpleQueue()
-        self.stopped_early = False
+        self.stopped_early, self.has_ended = False, threading.Event()
         self.reported: set[str] = set()
         self.thread = threading.Thread(target=self._serve, name="tracker", daemon=True)
         if self.settings._target_ or self.settings.kind != "none":
@@ -56,15 +58,16 @@ class Tracking(Callback):
     def _end(self, outcome: Outcome, seconds: float) -> None:
         if self.thread.is_alive():
             self.waiting.put(outcome)
+            self.has_ended.set()
             self.thread.join(seconds)
         if self.thread.is_alive():
             self._report(f"did not finish within {seconds:g} s, and may lack the last steps")
 
     def _serve(self) -> None:
-        tracker: Tracker | None = None
-        with self._guarded("could not start"):
-            plugin = load_plugin("trackers", self.settings.kind, self.settings._target_)
-            tracker = plugin(self._tracked_run(), **self._arguments())
+        tracker, pause, is_last_try = self._start(), FIRST_PAUSE_SECONDS, False
+        while tracker is None and not is_last_try:  # the steps wait in the queue
+            is_last_try = self.has_ended.wait(pause)
+            tracker, pause = self._start(), min(2 * pause, LONGEST_PAUSE_SECONDS)
         if tracker is None:
             return
         message = self.waiting.get()
@@ -80,12 +83,19 @@ class Tracking(Callback):
         with self._guarded("could not close"):
             tracker.close(message)
 
+    def _start(self) -> Tracker | None:
+        with self._guarded("could not start"):
+            plugin = load_plugin("trackers", self.settings.kind, self.settings._target_)
+            return plugin(self._tracked_run, **self._arguments())
+        return None
+
     def _arguments(self) -> dict[str, Any]:
         config = self.plan.config
         if config.has_effect("tracker.uri"):
             return {"uri": self.settings.uri}
         return self.settings.args if config.has_effect("tracker.args") else {}
 
+    @cached_property
     def _tracked_run(self) -> TrackedRun:
         plan, path = self.plan, self.folder.path / "tracker.json"
         # A run that starts again from step 0 may have another config, so it is another run.

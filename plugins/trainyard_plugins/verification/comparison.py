@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch
+from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.base.seeds import derive_seed
 from trainyard_plugins.data.order import batch_indices
 from trainyard_plugins.data.source import BatchSource
@@ -47,17 +47,16 @@ class ComparedStep:
 def gather_weights(trainer: Trainer) -> dict[str, Tensor]:
     """Returns the fp32 masters of the whole model, on rank 0."""
     chosen = (owned for owned in trainer.slices if owned.is_chosen_copy)
-    mine = [(held.placement, box, part.to("cpu", copy=True)) for held in chosen for box, part in held.boxes(WEIGHT)]
-    host = trainer.mesh.host
-    parts = [mine] * host.size
-    dist.gather_object(mine, parts if host.rank == 0 else None, dst=0, group=host.group)
+    mine = [
+        (held.placement.name, held.placement.full_shape, box.offset, part.to("cpu", copy=True))
+        for held in chosen
+        for box, part in held.boxes(WEIGHT)
+    ]
     weights: dict[str, Tensor] = {}
-    if host.rank != 0:
-        return weights
-    for placement, box, values in itertools.chain(*parts):
-        if placement.name not in weights:
-            weights[placement.name] = torch.full(placement.full_shape, math.nan)  # a gap must not pass
-        weights[placement.name][box.slices()] = values
+    for name, full_shape, offset, values in itertools.chain(*trainer.mesh.host.gather(mine, to_first=True)):
+        if name not in weights:
+            weights[name] = torch.full(full_shape, math.nan)  # a gap must not pass
+        weights[name][Box(offset, tuple(values.shape)).slices()] = values
     return weights
 
 
@@ -71,7 +70,8 @@ def batches_of_step(trainer: Trainer) -> list[Batch]:
     mesh = trainer.mesh
     if not trainer.plan.config.task.is_own or type(trainer.source) is BatchSource:
         return global_batch(trainer, trainer.steps_done - 1) if mesh.world.rank == 0 else []
-    gathered = mesh.host_world.gather(trainer.batches if mesh.reports_loss and mesh.is_first_stage else [])
+    own = list(map(dict, trainer.batches)) if mesh.reports_loss and mesh.is_first_stage else []
+    gathered = mesh.host_world.gather(own)
     return [batch for of_rank in gathered for batch in of_rank]
 
 

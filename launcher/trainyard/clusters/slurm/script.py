@@ -1,6 +1,5 @@
 """The batch script. It names no folder, so the one that `check` shows is the one that is submitted."""
 
-import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
@@ -43,19 +42,6 @@ def sets_memory(options: Iterable[str]) -> bool:
     """Says whether one of these sbatch options asks for memory. Slurm refuses a job that has two."""
     names = [option.removeprefix("--").partition("=")[0] for option in options]
     return any(known.startswith(name) for known in MEMORY_OPTIONS for name in names)
-
-
-def limit_seconds(text: str) -> float | None:
-    """Returns a time limit in seconds, or None if Slurm does not read the text as a time."""
-    if text.upper() in ("UNLIMITED", "INFINITE"):
-        return math.inf
-    match = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, re.ASCII)
-    if not match:
-        return None
-    parts = list(map(int, match[2].split(":")))
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return seconds or math.inf
 
 
 def batch_script(

@@ -103,6 +103,18 @@ class ClusterConfig:
     secrets: tuple[str, ...] = key(
         (), "Variables from Secrets, as VARIABLE=SECRET/KEY, or SECRET for all its keys.", OPERATIONAL, KUBERNETES
     )
+    user: str | None = key(
+        None, "Who the pods run as: UID or UID:GID. Unset: the image's user.", OPERATIONAL, KUBERNETES
+    )
+    network_policy: bool = key(True, "Lets only the job's own pods reach its ports.", OPERATIONAL, KUBERNETES)
+    pod_wait_seconds: int = key(
+        1800,
+        "How long pods keep their GPUs while another is missing. Then the job ends.",
+        OPERATIONAL,
+        KUBERNETES,
+        at_least=1,
+        at_most=1e7,
+    )
     pod_patch: str | None = key(None, "A YAML file with a part of a pod, to lay over ours.", LAYOUT, KUBERNETES)
 
     hosts: tuple[str, ...] = key((), "The machines, as ssh names them.", LAYOUT, SSH)

@@ -161,6 +161,9 @@ class CheckpointConfig:
     per_epoch: int = key(0, "Further checkpoints, spread evenly over each epoch.", OPERATIONAL, at_least=0)
     keep: int = chosen(2, "How many of the newest to keep, besides the best and milestones.", OPERATIONAL, at_least=1)
     keep_every: int = key(0, "Steps between milestones: checkpoints that are never removed.", OPERATIONAL, at_least=0)
+    store: str | None = key(
+        None, "An s3://, gs:// or az:// URL that gets the checkpoints too; naming one again resumes it.", OPERATIONAL
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

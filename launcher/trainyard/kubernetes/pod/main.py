@@ -4,12 +4,13 @@ import os
 import tempfile
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from trainyard.config.sections.cluster import REMOTE_KIND
 from trainyard.config.validate import validate
 from trainyard.errors import Refused, TrainyardError
-from trainyard.kubernetes.manifest import NAMESPACE_VARIABLE, job_name
+from trainyard.kubernetes.manifest import NAMESPACE_VARIABLE, POD_WAIT_VARIABLE, job_name
 from trainyard.kubernetes.pod.run import Pod, lead_run
 from trainyard.kubernetes.pod.sweep import lead_sweep
 from trainyard.kubernetes.pod.team import Leader, TeamStore, serve
@@ -20,6 +21,7 @@ from trainyard.redaction import keep_secret
 from trainyard.resolver.checker import Checker
 from trainyard.runs.folder import QueuedJob
 from trainyard.runs.submitted import own_code
+from trainyard.storage import NO_ROOM
 from trainyard.sweeps.grammar import read_space
 
 
@@ -36,12 +38,16 @@ def work(signals: list[int]) -> int:
     team, node = divmod(index, submission.nodes)
     with Relay(shared / f"report-{index}.json") as relay:
         try:
-            store = TeamStore(shared / f"team-{team}")
+            store = TeamStore(shared / f"team-{team}", float(os.environ.get(POD_WAIT_VARIABLE, "inf")))
             if node:
-                return serve(store, node, signals, lambda run, plan: relay.watch(run, plan, node))
-            return _lead(submission, team, store, relay, signals)
+                return serve(store, node, signals, partial(relay.watch, node=node), is_needed=not submission.is_sweep)
+            with store.lock(0):
+                return _lead(submission, team, store, relay, signals)
         except OSError as error:
-            advice = "The pods must be able to write to the volume: see its free space, its owner and fsGroup."
+            advice = (
+                f"The pods, as user {os.getuid()}, must be able to write to the volume. Name its owner in cluster.user."
+            )
+            advice = "Free some space on the volume." if error.errno in NO_ROOM else advice
             return _fail(Refused(f"{error.filename or submission.directory}: {error.strerror}. {advice}"), relay)
         except TrainyardError as error:
             return _fail(error, relay)

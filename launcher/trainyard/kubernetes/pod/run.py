@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainyard.errors import Refused
+from trainyard.errors import Refused, RunFailed
 from trainyard.kubernetes.pod.team import Leader
 from trainyard.kubernetes.relay import Relay
 from trainyard.kubernetes.request import EVICTED
@@ -93,7 +93,11 @@ def train_with_team(pod: Pod, run: RunFolder) -> bool:
     pod.relay.watch(run, plan, 0)
     with open_log(run.launcher_log) as log:
         while run.read_status()["state"] in ("queued", "running"):
-            pod.leader.assemble(plan.config.cluster.nodes, lambda: bool(pod.signals) or run.cancel_request.exists())
+            try:
+                pod.leader.assemble(plan.config.cluster.nodes, lambda: bool(pod.signals) or run.cancel_request.exists())
+            except RunFailed as error:
+                run.write_status("failed", str(error), run.read_status()["restarts"])
+                raise
             if pod.signals:
                 # A pod cannot tell an eviction from the end of its job, which must leave the run stopped.
                 if run.read_status()["state"] == "queued":

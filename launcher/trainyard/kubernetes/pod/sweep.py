@@ -82,7 +82,11 @@ class _Pool:
         name = self._read().taken.get(self.team)
         if not name:
             # A team that is not whole takes no point: its last pod may find room only once the others have ended.
-            self.pod.leader.assemble(self.pod.submission.nodes, lambda: bool(self.pod.signals) or self._read().is_empty)
+            self.pod.leader.assemble(
+                self.pod.submission.nodes,
+                lambda: bool(self.pod.signals) or self._read().is_empty,
+                self._has_team_at_work,
+            )
             name = self._next(policy)
         while name:
             if not self._train(policy, name):
@@ -122,5 +126,18 @@ class _Pool:
                 return work.taken[self.team]
             if not (goes_on and work.taken and halving and self.pod.team < halving.places_at_next_rung):
                 return None
-            while self._read() == work and not self.pod.signals:
-                time.sleep(POLL_SECONDS)
+            self._wait_for_others(work)
+
+    def _is_at_work(self, team: str) -> bool:
+        return FolderLock(self.folder.workers / f"team-{team}").owner(wait=False) is not None
+
+    def _has_team_at_work(self) -> bool:
+        return any(map(self._is_at_work, self._read().taken))
+
+    def _wait_for_others(self, work: _Work) -> None:
+        store, since = self.pod.leader.store, time.monotonic()
+        while self._read() == work and not self.pod.signals:
+            since = time.monotonic() if self._has_team_at_work() else since
+            if time.monotonic() - since > store.wait_seconds:
+                raise store.missing(f"The first pod of team {min(work.taken)}")
+            time.sleep(POLL_SECONDS)

@@ -1,7 +1,8 @@
 """The pods that train one run at a time. They outlast an attempt, and talk only through the shared volume.
 
 The first is the leader. It posts a call for each attempt, and each member then runs one agent. A member that is
-evicted asks the ranks to save and leaves, and the leader waits for its replacement.
+evicted asks the ranks to save and leaves, and the leader waits for its replacement. No pod waits for ever, as it holds
+GPUs: Kubernetes does not replace one whose node has only gone silent.
 """
 
 import secrets
@@ -14,6 +15,7 @@ from typing import Any
 
 from trainyard.clusters import Job
 from trainyard.clusters.agents import GRACE_SECONDS, Agents, Carrier, agent_command, run_agents
+from trainyard.errors import RunFailed
 from trainyard.kubernetes.request import EVICTED
 from trainyard.plan import Plan
 from trainyard.runs.arrivals import new_start, read_afresh
@@ -39,8 +41,8 @@ def _run_agent(plan: Plan, run: RunFolder, start: str, node: int) -> AbstractCon
 class TeamStore:
     """A team's files: the leader's call, and each member's note and lock."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, wait_seconds: float) -> None:
+        self.path, self.wait_seconds = path, wait_seconds
         path.mkdir(parents=True, exist_ok=True)
 
     def call(self) -> dict[str, Any]:
@@ -61,6 +63,13 @@ class TeamStore:
     def is_alive(self, node: int) -> bool:
         return self.lock(node).owner(wait=False) is not None
 
+    def missing(self, which: str) -> RunFailed:
+        return RunFailed(
+            f"{which} has been missing for the {self.wait_seconds:g} s of cluster.pod_wait_seconds, so the job "
+            "ends and frees its GPUs. Its node may be gone, or the cluster full. The same command again goes on from "
+            "the last checkpoint."
+        )
+
 
 class Leader:
     def __init__(self, name: str, store: TeamStore) -> None:
@@ -68,14 +77,19 @@ class Leader:
         self.name, self.store = name, store
         self.members: dict[int, str] = {}  # by node, the mark of the process that stands there
 
-    def assemble(self, nodes: int, gives_up: Callable[[], bool]) -> None:
-        """Waits until each member is there and idle. The scheduler may take hours to find a node for one."""
+    def assemble(self, nodes: int, gives_up: Callable[[], bool], has_time: Callable[[], bool] = bool) -> None:
+        """Waits until each member is there and idle. The wait does not count while `has_time`."""
         self.store.post()  # the agents of a leader that was killed end now
+        since = time.monotonic()
         while not gives_up():
             notes = {node: self.store.note(node) for node in range(1, nodes)}
-            if all(note.get("state") == "idle" and self.store.is_alive(node) for node, note in notes.items()):
+            absent = [node for node in notes if notes[node].get("state") != "idle" or not self.store.is_alive(node)]
+            if not absent:
                 self.members = {node: note["mark"] for node, note in notes.items()}
                 return
+            since = time.monotonic() if has_time() else since
+            if time.monotonic() - since > self.store.wait_seconds:
+                raise self.store.missing(f"The pod of node {absent[0]}")
             time.sleep(POLL_SECONDS)
 
     @contextmanager
@@ -130,9 +144,14 @@ class _Attempt:
             record_failure(self.own.folder, f"start-{node}", Blame.DIED, f"The pod of node {node} was lost.")
 
 
-def serve(store: TeamStore, node: int, signals: list[int], on_call: Callable[[RunFolder, Plan], None]) -> int:
-    """Runs an agent for each call until the team is dismissed. Returns the member's exit code."""
-    mark = secrets.token_hex(8)
+def serve(
+    store: TeamStore, node: int, signals: list[int], on_call: Callable[[RunFolder, Plan], None], is_needed: bool
+) -> int:
+    """Runs an agent for each call until the team is dismissed. Returns the member's exit code.
+
+    A team that not `is_needed` does not fail the job if its leader never comes, as the others do its work.
+    """
+    mark, led_at = secrets.token_hex(8), time.monotonic()
     last: dict[str, Any] = {"ended": store.call().get("start"), "code": 1}  # that call was for the member before
     with store.lock(node):
         store.write_note(node, mark=mark, state="idle", **last)
@@ -141,6 +160,12 @@ def serve(store: TeamStore, node: int, signals: list[int], on_call: Callable[[Ru
             if signals:
                 store.write_note(node, mark=mark, state="left", **last)
                 return EVICTED
+            if store.is_alive(0):
+                led_at, is_needed = time.monotonic(), True
+            elif time.monotonic() - led_at > store.wait_seconds:
+                if is_needed:
+                    raise store.missing("The pod of node 0")
+                return 0
             if call.get("start") not in (None, last["ended"]) and node < call["nodes"]:
                 store.write_note(node, mark=mark, state="busy")
                 run = RunFolder(call["folder"])
@@ -148,6 +173,7 @@ def serve(store: TeamStore, node: int, signals: list[int], on_call: Callable[[Ru
                 on_call(run, plan)
                 last = {"ended": call["start"], "code": _answer(store, plan, run, call["start"], node, signals)}
                 store.write_note(node, mark=mark, state="left" if signals else "idle", **last)
+                led_at = time.monotonic()
             else:
                 time.sleep(POLL_SECONDS)
     return 0
@@ -155,7 +181,7 @@ def serve(store: TeamStore, node: int, signals: list[int], on_call: Callable[[Ru
 
 def _answer(store: TeamStore, plan: Plan, run: RunFolder, start: str, node: int, signals: list[int]) -> int:
     with _run_agent(plan, run, start, node) as agent:
-        while store.call().get("start") == start:
+        while store.call().get("start") == start and store.is_alive(0):
             code = agent.poll()
             if code is not None:
                 return code and 1

@@ -23,16 +23,22 @@ def steps_between_saves(draft: Draft) -> int:
     return min(filter(None, intervals))
 
 
+def _at_once(draft: Draft) -> int:
+    """The oldest is removed only when the newest is whole, and one that is on its way to a store stays."""
+    settings = draft.config.checkpoint
+    return settings.keep + (2 if settings.store else 1)
+
+
 def surely_fits(draft: Draft, free_bytes: float) -> bool:
     """Needs no estimate of the step's time, which would be a tenth of a sweep's check."""
     settings = draft.config.checkpoint
-    return not settings.keep_every and (settings.keep + 1) * checkpoint_size(draft) <= free_bytes
+    return not settings.keep_every and _at_once(draft) * checkpoint_size(draft) <= free_bytes
 
 
 def checkpoints_to_come(draft: Draft) -> int:
-    """Counts how many more there are at once. The oldest is removed only when the newest is whole."""
+    """Counts how many more there are at once."""
     settings, done, interval = draft.config.checkpoint, draft.facts.run.saved_step, steps_between_saves(draft)
     saves = math.ceil((draft.steps - done) / interval)
     kept_already = min(settings.keep, math.ceil(done / interval))
     milestones = draft.steps // settings.keep_every - done // settings.keep_every if settings.keep_every else 0
-    return min(saves, settings.keep + 1 - kept_already + milestones)
+    return min(saves, _at_once(draft) - kept_already + milestones)

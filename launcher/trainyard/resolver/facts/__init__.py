@@ -10,6 +10,7 @@ from trainyard.config.sections.training import Requirements
 from trainyard.host.cluster import ClusterFacts, gather_cluster
 from trainyard.host.hub import Repository, gather_repository, tokenizer_name
 from trainyard.host.machine import Machine, gather_machine
+from trainyard.host.objects import with_store_variables
 from trainyard.host.weight_files import leading_file
 from trainyard.plan import least_vocab
 from trainyard.plan.adapter import PeftAdapter, gather_adapter
@@ -18,6 +19,7 @@ from trainyard.plan.survey import Survey
 from trainyard.resolver.facts.earlier import RunFacts, gather_run
 from trainyard.resolver.facts.own_code import OwnData, gather_own_data, gather_requirements
 from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
+from trainyard.resolver.facts.store import gather_store, with_store
 from trainyard.resolver.facts.survey import gather_survey
 from trainyard.resolver.facts.timing import TimingFacts, gather_timing
 from trainyard.runs.basis import Named
@@ -54,10 +56,16 @@ class Gatherer:
         self._searches: dict[str, Any] = {}
 
     def __call__(self, config: Config) -> Facts:
+        with with_store_variables(config.cluster.env):
+            return self._gather(config)
+
+    def _gather(self, config: Config) -> Facts:
         tokenizer = tokenizer_name(config)
         tokenizer_facts = None if tokenizer == "bytes" else self._once(gather_repository, tokenizer)
         model = self._once(gather_repository, config.model.repository) if config.model.repository else None
         run = self._once(gather_run, config.run.dir)
+        if store := config.checkpoint.store:
+            run = with_store(run, self._once(gather_store, store))
         own = run.own_data(config.data)
         data = self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder, own)
         survey = None
@@ -71,7 +79,7 @@ class Gatherer:
         if self.launching and config.task.is_own:
             asked = json.dumps([config.task.kind, config.task._target_, config.task.args])
             own_task = self._once(gather_requirements, asked, json.dumps(config.cluster.env))
-        resumed = config.run.dir if run.saved_step else None
+        resumed = run.folder if run.saved_step else None
         init_from = self._once(gather_initial_weights, config.train.init_from, resumed)
         compared = resumed or init_from.run
         return Facts(
@@ -80,7 +88,13 @@ class Gatherer:
             own_task=own_task,
             searches=self._searches,
             machine=self._once(gather_machine),
-            cluster=self._once(gather_cluster, config.cluster.kind, config.cluster.hosts, config.cluster.hostfile),
+            cluster=self._once(
+                gather_cluster,
+                config.cluster.kind,
+                config.cluster.hosts,
+                config.cluster.hostfile,
+                config.cluster.partition,
+            ),
             launching=self.launching,
             model=model,
             survey=survey,

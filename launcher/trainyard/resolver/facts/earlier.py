@@ -8,13 +8,22 @@ from typing import Any
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
+from trainyard.host.file_system import missing_ability
 from trainyard.migrations import migrated_plan, sweep_has_fixed_defaults
 from trainyard.plan.data import RunsOwnData, earlier_format_name
-from trainyard.runs.checkpoints import Damaged, list_checkpoints, read_manifest, verify_files
+from trainyard.runs.checkpoints import (
+    Damaged,
+    list_checkpoints,
+    newest_step,
+    read_manifest,
+    unnamed_checkpoints,
+    verify_files,
+)
 from trainyard.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
-from trainyard.storage import read_json, read_json_if_intact
+from trainyard.storage import is_url, read_json, read_json_if_intact
 
 VERIFIED_BYTES = 64 << 20  # the ranks share the reading of a larger checkpoint
+_FOR_A_BUCKET = "If it is a bucket, name its URL in checkpoint.store."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +35,9 @@ class RunFacts:
     learning: dict[str, Any] = field(default_factory=dict)  # of the earlier Plan
     earlier_cache_name: str | None = None  # of its tokens, if an earlier version's rules prepared them
     plan: dict[str, Any] = field(default_factory=dict)  # as stored
+    folder: str | None = None  # that has the newest checkpoint: the run's own, or a mirror of its store
+    store_problem: str | None = None
+    run_id: str | None = None
     has_fixed_defaults: bool = False  # the run, or the sweep that it belongs to, began before unset keys were chosen
 
     def own_data(self, data: Data) -> RunsOwnData:
@@ -36,6 +48,8 @@ class RunFacts:
 
 
 def gather_run(directory: str | None) -> RunFacts:
+    if directory and is_url(directory):  # which has a rule of its own
+        return RunFacts()
     try:
         folder = RunFolder(directory or DEFAULT_PARENT)
         existing = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
@@ -45,20 +59,25 @@ def gather_run(directory: str | None) -> RunFacts:
             return RunFacts(problem=f"{existing} is a file, not a folder.")
         if not os.access(existing, os.W_OK):
             return RunFacts(problem=f"You may not write to {existing}.")
+        if missing := missing_ability(existing):
+            return RunFacts(problem=f"The file system of {existing} cannot {missing}, as a run must. {_FOR_A_BUCKET}")
         free_bytes = shutil.disk_usage(existing).free
         foreign = folder.foreign_files() if directory else []
         if foreign:
             return RunFacts(problem=f"{folder.path} is not a run folder, and its {foreign[0]} would be overwritten.")
-        checkpoints = [] if directory is None else list_checkpoints(folder.checkpoints)
-        if not checkpoints:
+        step = None if directory is None else newest_step(folder.checkpoints)
+        if step is None:
             in_fixed_sweep = directory is not None and _is_of_sweep_with_fixed_defaults(folder.path)
             return RunFacts(free_bytes=free_bytes, has_fixed_defaults=in_fixed_sweep)
         stored = read_json(folder.plan)
         plan = migrated_plan(stored)
-        _require_one_intact([saved.path for saved in reversed(checkpoints)])
+        if not unnamed_checkpoints(folder.checkpoints):
+            _require_one_intact([saved.path for saved in reversed(list_checkpoints(folder.checkpoints))])
         return RunFacts(
             free_bytes=free_bytes,
-            saved_step=checkpoints[-1].step,
+            saved_step=step,
+            folder=directory,
+            run_id=plan.get("run_id"),
             learning=plan["learning"],
             earlier_cache_name=earlier_format_name(plan),
             plan=plan,

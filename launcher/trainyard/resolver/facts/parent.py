@@ -10,7 +10,7 @@ from trainyard.resolver.facts.earlier import verified_manifest
 from trainyard.runs.basis import Basis, Named, Part
 from trainyard.runs.checkpoints import Damaged
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.starts import starting_layers
+from trainyard.runs.starts import kept_starts, starting_layers
 from trainyard.storage import read_json_if_intact
 
 
@@ -24,7 +24,7 @@ class InitialWeights:
 
 def gather_initial_weights(source: str | None, resumed_run: str | None) -> InitialWeights:
     try:
-        layers = starting_layers(source, resumed_run)
+        layers = starting_layers(source, resumed_run if resumed_run and kept_starts(Path(resumed_run)) else None)
         shapes = {name: shape for layer in layers[::-1] for name, shape in verified_manifest(layer)["shapes"].items()}
         if not layers:
             return InitialWeights()

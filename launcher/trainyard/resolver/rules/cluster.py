@@ -5,12 +5,14 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from trainyard.clusters.slurm.script import NAMED_OPTIONS, batch_script, key_that_owns, limit_seconds, sets_memory
+from trainyard.clusters.slurm.script import NAMED_OPTIONS, batch_script, key_that_owns, sets_memory
+from trainyard.host.cluster import limit_seconds
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Problem
 from trainyard.resolver.job_needs import (
     ample_save_seconds,
     is_queued,
+    job_seconds,
     least_save_seconds,
     node_memory_gib,
     save_ahead_seconds,
@@ -121,17 +123,32 @@ def slurm_values(draft: Draft) -> Iterator[Problem]:
 def slurm_time(draft: Draft) -> Iterator[Problem]:
     """Slurm may warn a minute earlier than asked. A job that is warned as it starts would only ever requeue."""
     cluster = draft.config.cluster
-    if not _goes_to_slurm(draft) or cluster.time is None or not cluster.time.isprintable():
+    if not _goes_to_slurm(draft) or not (cluster.time or "").isprintable():
         return
     ahead = save_ahead_seconds(draft)
-    seconds = limit_seconds(cluster.time)
+    seconds = job_seconds(draft)
     if seconds is None:
         yield Problem("Write the time limit as minutes, H:MM:SS or D-H:MM:SS.", [{"~cluster.time": None}])
     elif seconds <= ahead + 60:
+        whose = "its" if cluster.time else "its partition's"
         yield Problem(
             f"The run would save and requeue {ahead} to {ahead + 60} s "
-            f"before its limit of {seconds:.0f} s, which leaves no time to train.",
+            f"before {whose} limit of {seconds:.0f} s, which leaves no time to train.",
             [{"cluster.save_ahead_seconds": 30}, {"cluster.time": str(ahead // 60 + 5)}],
+        )
+
+
+@rule("partition-time", keys=("cluster.time", "cluster.partition"), waivable=True)
+def partition_time(draft: Draft) -> Iterator[Problem]:
+    """Slurm may take a job that asks for more time than its partition gives, and never start it. A QOS can allow it."""
+    longest = draft.facts.cluster.longest_times
+    if not (_goes_to_slurm(draft) and longest and draft.config.cluster.time):
+        return
+    name = max(longest, key=lambda name: limit_seconds(longest[name]) or 0)
+    if (job_seconds(draft) or 0) > (limit_seconds(longest[name]) or math.inf):
+        yield Problem(
+            f"The partition {name} gives a job at most {longest[name]}. A run that takes longer requeues itself.",
+            [{"cluster.time": longest[name]}],
         )
 
 

@@ -12,7 +12,7 @@ from trainyard.resolver.rules.rule import rule
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import other_model
 from trainyard.runs.folder import RunFolder
-from trainyard.storage import as_stored
+from trainyard.storage import as_stored, is_url
 
 
 @rule("run-folder", keys=("run.dir",))
@@ -23,6 +23,27 @@ def run_folder(draft: Draft) -> Iterator[Problem]:
             f"{draft.facts.run.problem} Name another folder in run.dir.",
             [{"run.dir": None}] if not draft.facts.run.holds_run else [],
         )
+
+
+@rule("folder-not-url")
+def folder_not_url(draft: Draft) -> Iterator[Problem]:
+    """A run works in a folder, and a URL would be taken for the name of one."""
+    directory, cache = draft.config.run.dir, draft.config.data.cache_dir
+    if directory and is_url(directory):
+        fixes: list[Changes] = [{"run.dir": None, "checkpoint.store": draft.validated.shown("run.dir")}]
+        message = "run.dir is the run's working folder, and cannot be a URL. Name that in checkpoint.store."
+        yield Problem(message, [] if draft.config.checkpoint.store else fixes, ("run.dir",))
+    if cache and is_url(cache):
+        yield Problem(
+            "data.cache_dir is a folder, and cannot be a URL.", [{"data.cache_dir": None}], ("data.cache_dir",)
+        )
+
+
+@rule("checkpoint-store", keys=("checkpoint.store",))
+def checkpoint_store(draft: Draft) -> Iterator[Problem]:
+    """The check lists the store, and writes, reads and removes one small object. A store holds one run."""
+    if draft.facts.run.store_problem:
+        yield Problem(draft.facts.run.store_problem)
 
 
 @rule("run-basis", keys=("run.dir", "model.path"))
@@ -71,11 +92,16 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
         else f"{name} was {format_value(old)}"
         for name, old in changed.items()
     ]  # fmt: skip
-    directory = draft.validated.shown("run.dir")
+    is_here = draft.facts.run.folder == draft.config.run.dir
+    directory = draft.validated.shown("run.dir" if is_here else "checkpoint.store")
     anew = {"run.dir": None, "train.init_from": directory}
+    new_places = "run.dir=NEW_FOLDER"
+    if draft.config.checkpoint.store:
+        anew["checkpoint.store"] = f"{draft.validated.shown('checkpoint.store').rstrip('/')}-2"
+        new_places += " checkpoint.store=NEW_URL"
     same_model = not any(name.startswith("model.") and name != "model.dropout" for name in changed)
     restore = {name: old for name, old in changed.items() if name not in hidden}
-    from_weights = f"run.dir=NEW_FOLDER train.init_from={format_value(directory)}"
+    from_weights = f"{new_places} train.init_from={format_value(directory)}"
     message = f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}."
     way_out = f"Go back to those or, to start a new run from its weights, set {from_weights}"
     cache_name = draft.facts.run.earlier_cache_name
@@ -97,7 +123,7 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
 def _changed_files(draft: Draft) -> str:
     for part in ("tokenizer", "template"):
         if change := draft.facts.changes.of.get(part):
-            return f", as {change}; a copy of it is in {RunFolder(draft.config.run.dir or '').basis / part}"
+            return f", as {change}; a copy of it is in {RunFolder(draft.facts.run.folder or '').basis / part}"
     data = draft.config.data
     return f" than those of {format_value(draft.validated.shown('data.dataset' if data.dataset else 'data.path'))}"
 

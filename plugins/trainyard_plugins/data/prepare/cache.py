@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainyard.errors import Refused
-from trainyard.plan.data import read_prepared
+from trainyard.plan.data import SUMMARY, read_prepared
 from trainyard.runs.lock import FolderLock
 from trainyard.storage import drafting, remove_drafts
 
@@ -31,6 +31,6 @@ def fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
         with lock:
             remove_drafts(folder)
             if not read_prepared(folder):
-                with drafting(folder) as draft:
+                with drafting(folder, last=SUMMARY) as draft:
                     draft.mkdir()
                     fill(draft)

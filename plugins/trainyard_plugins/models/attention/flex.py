@@ -13,9 +13,9 @@ def capped_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, window: int | None, cap: float
 ) -> Tensor:
     """Tensors have the shape [tokens, heads, head_dim], and `bounds` are the documents' on the device."""
-    by_head = (part.transpose(0, 1)[None] for part in (q, k, v))
+    q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
     attend = _attend if torch.compiler.is_compiling() else _compiled()
-    return attend(*by_head, bounds, scale, window, cap)[0].transpose(0, 1)
+    return attend(q, k, v, bounds, scale, window, cap)[0].transpose(0, 1)
 
 
 @cache

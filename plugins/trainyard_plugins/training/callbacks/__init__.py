@@ -5,7 +5,9 @@ from collections.abc import Callable
 from trainyard.errors import Refused
 from trainyard.registry import call_plugin, registered
 from trainyard.runs.folder import RunFolder
+from trainyard.runs.store.writing import StoreWriter
 from trainyard_plugins.base.callback import Callback
+from trainyard_plugins.checkpoints.retention import Retention
 from trainyard_plugins.trackers import Tracking
 from trainyard_plugins.training.callbacks.environment import EnvironmentFile
 from trainyard_plugins.training.callbacks.evaluation import Evaluation
@@ -14,13 +16,16 @@ from trainyard_plugins.training.callbacks.metrics import MetricsFile
 from trainyard_plugins.training.callbacks.pausing import Pausing
 from trainyard_plugins.training.callbacks.profiling import Profiling
 from trainyard_plugins.training.callbacks.saving import Saving
+from trainyard_plugins.training.callbacks.sending import Sending
 from trainyard_plugins.training.callbacks.spikes import Spikes
 from trainyard_plugins.training.callbacks.stragglers import Stragglers
 from trainyard_plugins.training.callbacks.usage import Usage
 from trainyard_plugins.training.trainer import Trainer
 
 
-def run_callbacks(trainer: Trainer, folder: RunFolder, notify: Callable[[str], None]) -> list[Callback]:
+def run_callbacks(
+    trainer: Trainer, folder: RunFolder, store: StoreWriter | None, notify: Callable[[str], None]
+) -> list[Callback]:
     """In their order, a step's line is on disk before its checkpoint is, and before an error ends the run."""
     callbacks: list[Callback] = [Profiling(trainer, folder), Evaluation(trainer)]
     callbacks += map(load_callback, trainer.plan.config.train.callbacks)
@@ -32,8 +37,12 @@ def run_callbacks(trainer: Trainer, folder: RunFolder, notify: Callable[[str], N
         callbacks.append(Tracking(trainer.plan, folder, trainer.steps_done, notify))
     if trainer.mesh.data.size > 1:
         callbacks.append(Stragglers(trainer, notify))
-    saving = Saving(trainer, folder)
-    return [*callbacks, Health(trainer, notify), Spikes(trainer, saving, folder, notify), saving]
+    retention = Retention(folder.checkpoints, trainer.plan.config.checkpoint.keep)
+    saving = Saving(trainer, retention)
+    callbacks += [Health(trainer, notify), Spikes(trainer, saving, folder, notify), saving]
+    if trainer.plan.config.checkpoint.store:
+        callbacks.append(Sending(trainer, store, retention, notify))
+    return callbacks
 
 
 def load_callback(name: str) -> Callback:

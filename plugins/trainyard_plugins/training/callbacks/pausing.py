@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from typing import Any
 
 from trainyard.runs.folder import RunFolder
@@ -15,7 +16,8 @@ class Pausing(Callback):
 
     def _recall(self, steps_done: int) -> Divergence:
         mesh = self.trainer.mesh
-        return mesh.host.gather(Divergence.after(self.folder, steps_done) if mesh.world.rank == 0 else None)[0]
+        state = asdict(Divergence.after(self.folder, steps_done)) if mesh.world.rank == 0 else None
+        return Divergence(**mesh.host.gather(state)[0])
 
     def after_step(self, record: dict[str, Any]) -> None:
         if self.divergence.add(record):

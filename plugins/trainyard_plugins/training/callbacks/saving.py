@@ -3,33 +3,40 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from trainyard.runs.checkpoints import BEST, MILESTONE, Damaged, checkpoint_path, list_checkpoints, mark_best, prune
-from trainyard.runs.folder import RunFolder
+from trainyard.runs.checkpoints import (
+    BEST_LOSS,
+    MILESTONE,
+    best_checkpoint,
+    checkpoint_path,
+    list_checkpoints,
+    read_manifest,
+)
 from trainyard_plugins.base.callback import Callback
 from trainyard_plugins.base.heartbeat import long_work
-from trainyard_plugins.checkpoints.reader import Checkpoint
-from trainyard_plugins.checkpoints.writer import Snapshot, write_checkpoint
+from trainyard_plugins.checkpoints.retention import Retention
+from trainyard_plugins.checkpoints.writer import Snapshot, try_a_save, write_checkpoint
 from trainyard_plugins.training.trainer import Trainer
 
 
 class Saving(Callback):
     """Training waits for a copy of the state to the host, and goes on while a thread writes it."""
 
-    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
-        self.trainer, self.root, self.settings = trainer, folder.checkpoints, trainer.plan.config.checkpoint
+    def __init__(self, trainer: Trainer, retention: Retention) -> None:
+        self.trainer, self.retention = trainer, retention
+        self.root, self.settings = retention.root, trainer.plan.config.checkpoint
+        if trainer.plan.keeps_result and trainer.steps_done < trainer.plan.steps:
+            try_a_save(self.root, trainer.mesh.host)
         self.saved_step = trainer.steps_done
         self.writer = ThreadPoolExecutor(1, "checkpoint")
         self.pending: Future[None] | None = None
-        self.best_loss = trainer.mesh.host.gather(self._saved_best())[0]
+        self.best_loss = trainer.mesh.host.gather(self._saved_best() if trainer.mesh.host.rank == 0 else 0.0)[0]
         self.best_step: int | None = None
         self.saved_at = time.monotonic()
 
     def _saved_best(self) -> float:
-        try:
-            progress = Checkpoint(self.root / BEST).progress
-            return progress["eval_loss"] if self.trainer.has_held_out_of(progress) else math.inf
-        except (Damaged, KeyError):
-            return math.inf
+        best = best_checkpoint(self.root)
+        progress = read_manifest(best)["progress"] if best else {}
+        return progress[BEST_LOSS] if best and self.trainer.has_held_out_of(progress) else math.inf
 
     def after_step(self, record: dict[str, Any]) -> None:
         step, is_due = record["step"], self.trainer.is_due(self.settings.every, self.settings.per_epoch)
@@ -56,7 +63,7 @@ class Saving(Callback):
 
     def ensure_one(self) -> None:
         """Saves the starting weights, if there is no checkpoint yet."""
-        if not self.trainer.mesh.host.gather(list_checkpoints(self.root))[0]:
+        if not self.trainer.mesh.host.gather(len(list_checkpoints(self.root)))[0]:
             self._write_now()
 
     def rewind(self, steps_done: int) -> None:
@@ -77,7 +84,7 @@ class Saving(Callback):
         if self._is_milestone(self.saved_step):
             snapshot.progress[MILESTONE] = True
         if self.saved_step == self.best_step:
-            snapshot.progress["eval_loss"] = self.best_loss
+            snapshot.progress[BEST_LOSS] = self.best_loss
         return snapshot
 
     def wait(self) -> None:
@@ -91,6 +98,4 @@ class Saving(Callback):
         host, path = self.trainer.mesh.host, checkpoint_path(self.root, snapshot.progress["step"])
         write_checkpoint(path, snapshot, host)
         if host.rank == 0:
-            if "eval_loss" in snapshot.progress:
-                mark_best(path)
-            prune(self.root, self.settings.keep)
+            self.retention.after_save(BEST_LOSS in snapshot.progress)

@@ -59,7 +59,8 @@ class Stage:
         for module in (*foreign, *([] if self.is_first else first), *([] if self.is_last else last)):
             for held in (module._modules, module._parameters, module._buffers):
                 held.clear()
-            module.extra_repr = str  # DeepSpeed prints the model, and a norm would look for its weight
+            # DeepSpeed prints the model, and a norm would look for its weight.
+            module.extra_repr = str  # type: ignore[method-assign]
         for block in foreign:
             for hooks in (block._forward_pre_hooks, block._forward_hooks):
                 hooks.clear()
