@@ -40,9 +40,7 @@ def main() -> None:
                 turns.append((local, stored, stored / local))
             local, stored, ratio = map(statistics.median, zip(*turns, strict=True))
             rows.append([str(threads), size / 1e6 / (EVERY * stored), 1e3 * local, 1e3 * stored, ratio])
-    print(markdown_table(["threads", "MB/s sent", "step, ms", "with a store, ms", "ratio"], rows), end="
-
-")
+    print(markdown_table(["threads", "MB/s sent", "step, ms", "with a store, ms", "ratio"], rows), end="\n\n")
 
 
 if __name__ == "__main__":

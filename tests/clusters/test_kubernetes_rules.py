@@ -88,7 +88,7 @@ def test_an_adapter_must_lie_on_the_volume_and_a_data_set_on_the_hub_need_not():
 def test_what_a_pod_asks_for_follows_from_the_plan():
     gpus = ["cluster.device=cuda", "cluster.nodes=2", "cluster.procs_per_node=8", "batch.global_size=16"]
 
-    job, service = manifest(*gpus)
+    job, service, _ = manifest(*gpus)
     offloaded, _ = manifest(*gpus, "model.hidden=4096", "model.layers=32", "sharding.offload_optimizer=true")
 
     spec, container = pod_of(job)
@@ -165,7 +165,7 @@ def test_a_value_from_the_environment_is_not_in_the_manifest(monkeypatch):
 def test_a_sweeps_pods_have_room_for_any_point(cli):
     sweep = ["sweep", "--dry-run", *KUBERNETES, "sweep.concurrency=3"]
 
-    job, _ = objects_in(cli(*sweep, "cluster.nodes=1,2", "cluster.procs_per_node=1,3")[1])
+    job, *_ = objects_in(cli(*sweep, "cluster.nodes=1,2", "cluster.procs_per_node=1,3")[1])
 
     assert (job["spec"]["parallelism"], pod_of(job)[1]["resources"]["requests"]["cpu"]) == (6, "3")
     assert "cluster.image cannot vary" in cli(*sweep, "cluster.image=a,b")[2]
@@ -216,7 +216,7 @@ def test_only_the_jobs_own_pods_reach_its_ports(tmp_path):
 def test_a_gated_model_does_not_pass_on_the_submitters_login(tmp_path, is_gated, given, is_refused):
     (folder := tmp_path / "published").mkdir()
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, **sizes}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, "max_position_embeddings": 512, **sizes}))
     words = ["model=llama", "model.path=team/model", "model.pretrained=false", "data.tokenizer=bytes", *KUBERNETES[-4:]]
 
     with serving(folder, is_gated) as (address, _):

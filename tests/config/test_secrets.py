@@ -74,7 +74,7 @@ PASSWORD = "hunter2"
 
 
 @pytest.mark.parametrize(
-    ("override", "secret", "variable"),
+    ("override", "typed", "variable"),
     [
         (f"cluster.env.HF_TOKEN={HUB_TOKEN}", HUB_TOKEN, "HF_TOKEN"),
         ("cluster.env.WANDB_API_KEY=0123456789abcdef", "0123456789abcdef", "WANDB_API_KEY"),
@@ -96,11 +96,11 @@ PASSWORD = "hunter2"
     ],
 )
 @pytest.mark.parametrize("command", ["train", "check --json", "check --cfg job", "plan", "sweep train.seed=0,1"])
-def test_a_secret_that_is_typed_out_is_refused_with_the_safe_form(cli, tmp_path, command, override, secret, variable):
+def test_a_secret_that_is_typed_out_is_refused_with_the_safe_form(cli, tmp_path, command, override, typed, variable):
     code, output, errors = cli(*command.split(), override)
 
     assert code == 2
-    assert secret not in output + errors
+    assert typed not in output + errors
     assert f"${{oc.env:{variable}}}" in output + errors
     assert not list(tmp_path.iterdir())
 

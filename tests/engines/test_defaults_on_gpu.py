@@ -20,7 +20,7 @@ def test_the_command_trains_with_the_devices_kernels_and_no_warning(tmp_path):
     environment = json.loads((tmp_path / "run" / "environment.json").read_text())
     assert environment["kernel"] == DEVICE
     assert without_versions(environment["attention"].split(" and ")) == {fused_attention(is_half=True)}
-    assert "warning" not in (tmp_path / "run" / "events.jsonl").read_text()
+    assert "warning" not in (tmp_path / "run" / "logs/events.jsonl").read_text()
     assert losses(tmp_path / "run")[-1] < 0.9 * losses(tmp_path / "run")[0]
 
 

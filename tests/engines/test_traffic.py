@@ -56,7 +56,8 @@ def events_of_a_pass(plan):
 def test_stage_3_prefetches_and_moves_a_block_at_a_time(tmp_path, more):
     folder = save_model(tmp_path, num_hidden_layers=LAYERS)
     asked = ["model=llama", f"model.path={folder}", "data.tokenizer=bytes", "cluster.device=cpu", "data.seq_len=8"]
-    plan = plan_for(*asked, "cluster.procs_per_node=2", "batch.global_size=2", "sharding.stage=3", *more.split())
+    asked += ["sharding.stage=3", "sharding.overlap=false"]  # under overlap, a CPU goes past DeepSpeed's backend
+    plan = plan_for(*asked, "cluster.procs_per_node=2", "batch.global_size=2", *more.split())
 
     events, block_size = on_ranks(2, events_of_a_pass, plan)[0]
 
