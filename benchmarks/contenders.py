@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainyard.plan import Plan
 from trainyard_plugins.data.corpus import Corpus
-from trainyard_plugins.data.order import micro_batch_indices
+from trainyard_plugins.data.order import Order
 from trainyard_plugins.training.callbacks.usage import peak_flops, step_flops
 from trainyard_plugins.training.trainer import Trainer
 
@@ -54,7 +54,7 @@ class Peer:
         fully_shard(self.model, mesh=mesh, mp_policy=policy)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), plan.config.optimizer.lr, fused=True)
         corpus = Corpus(plan)
-        dealt = micro_batch_indices(plan.config.train.seed, len(corpus), plan.batch, 0, dist.get_rank())
+        dealt = Order(plan, len(corpus)).micro_batches(0, dist.get_rank())
         self.batches = list(map(corpus.batch, dealt))
         self.count = sum(int((batch["labels"] >= 0).sum()) for batch in self.batches)
         self.device = plan.device

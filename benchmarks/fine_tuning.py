@@ -130,10 +130,10 @@ def race(case: str, folder: Path, steps: int) -> tuple[Result, Result]:
 
 def _write_rows(plan: Any, path: Path) -> None:
     from trainyard_plugins.data.corpus import Corpus
-    from trainyard_plugins.data.order import sample_indices
+    from trainyard_plugins.data.order import Order
 
     corpus = Corpus(plan)
-    batch = corpus.batch(sample_indices(0, len(corpus), range(plan.steps * plan.batch.global_size)))
+    batch = corpus.batch(list(map(Order(plan, len(corpus)).sample, range(plan.steps * plan.batch.global_size))))
     pairs = zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True)
     path.write_text(json.dumps([{"input_ids": ids, "labels": ids, "shift_labels": labels} for ids, labels in pairs]))
 

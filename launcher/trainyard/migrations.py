@@ -16,6 +16,7 @@ FIXED_DEFAULTS: dict[str, Any] = {
     "data.allow_missing": list(get_args(Missing)),
     "data.split_turns": False,
     "data.isolate_held_out": False,
+    "data.in_place": False,
 }
 FIXED_SEQ_LEN = {"chat": 512, "preference": 1024}  # and the lengths that the options of the group `data` set
 
@@ -27,7 +28,7 @@ _KEYS_OF_FORMAT_3 = (
     "max_records", "eval_path", "eval_fraction", "cache_dir", "_target_", "args",
 )  # fmt: skip
 _KEYS_OF_FORMAT_2 = (*_KEYS_OF_FORMAT_3[:10], *_KEYS_OF_FORMAT_3[-5:])
-_AS_THEY_PREPARED = Data(overlong="cut", keep_tail=False, split_turns=False, isolate_held_out=False)
+_AS_THEY_PREPARED = Data(overlong="cut", keep_tail=False, split_turns=False, isolate_held_out=False, in_place=False)
 REFUSED_SINCE = (
     "An earlier version of Trainyard started the run in run.dir. If it took what is refused now, it prepared the data "
     "wrongly, and the run cannot be resumed. To go on from its weights once this is mended, set run.dir=NEW_FOLDER "
@@ -44,7 +45,8 @@ def migrated_plan(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of a plan.json as it would be written today."""
     stored = _with_memory_fix(stored) | {"fallbacks": list(map(_with_memory_fix, stored.get("fallbacks", ())))}
     if "chosen" in stored:
-        return stored
+        in_rows = {"data.in_place": False}
+        return stored | {"config": in_rows | stored["config"], "learning": in_rows | stored["learning"]}
     config, learning = FIXED_DEFAULTS | stored["config"], FIXED_DEFAULTS | stored["learning"]
     return stored | {"config": config, "learning": learning, "chosen": {}, "roles_by_shape": True}
 

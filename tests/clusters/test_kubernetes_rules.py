@@ -216,7 +216,9 @@ def test_only_the_jobs_own_pods_reach_its_ports(tmp_path):
 def test_a_gated_model_does_not_pass_on_the_submitters_login(tmp_path, is_gated, given, is_refused):
     (folder := tmp_path / "published").mkdir()
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, "max_position_embeddings": 512, **sizes}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": 300, "max_position_embeddings": 512, **sizes})
+    )
     words = ["model=llama", "model.path=team/model", "model.pretrained=false", "data.tokenizer=bytes", *KUBERNETES[-4:]]
 
     with serving(folder, is_gated) as (address, _):

@@ -2,19 +2,23 @@
 
 import itertools
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.plans import SMALL
 from trainyard import check
 from trainyard.plan import BatchSizes
+from trainyard.plan.course import Course
+from trainyard.plan.schedules import learning_rate
 from trainyard_plugins.base.boxes import Box
-from trainyard_plugins.data.order import evaluation_rounds, micro_batch_indices, sample_indices
+from trainyard_plugins.data.order import MOST_LISTED, Order, evaluation_rounds
 from trainyard_plugins.objectives import cross_entropy as loss
-from trainyard_plugins.step.schedules import learning_rate
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -32,20 +36,40 @@ def test_a_flat_run_of_a_box_is_covered_in_order(shape, data):
     assert len(parts) <= max(1, 2 * len(shape) - 1)
 
 
+def order_of(samples, seed=5, sizes=None):
+    plan = check([*SMALL, f"train.seed={seed}"]).plan
+    return Order(replace(plan, batch=sizes or plan.batch, course=Course()), samples)
+
+
 @pytest.mark.parametrize(("dp", "micro"), [(1, 12), (1, 3), (2, 2), (3, 1), (4, 3)])
 def test_the_order_of_samples_does_not_depend_on_the_layout(dp, micro):
-    sizes = BatchSizes(12, micro, 12 // dp // micro)
+    order = order_of(17, sizes=BatchSizes(12, micro, 12 // dp // micro))
 
-    dealt = [micro_batch_indices(5, 17, sizes, step, rank) for step in range(3) for rank in range(dp)]
+    dealt = [order.micro_batches(step, rank) for step in range(3) for rank in range(dp)]
 
-    assert [index for batches in dealt for batch in batches for index in batch] == sample_indices(5, 17, range(36))
+    flat = [index for batches in dealt for batch in batches for index in batch]
+    assert flat == list(map(order_of(17).sample, range(36)))
 
 
-def test_each_epoch_holds_each_sample_once_in_an_order_that_the_seed_decides():
-    first, second = sample_indices(5, 17, range(17)), sample_indices(5, 17, range(17, 34))
+@pytest.mark.parametrize("size", [17, MOST_LISTED + 3])
+def test_each_epoch_holds_each_sample_once_in_an_order_that_the_seed_decides(size):
+    order = order_of(size)
 
-    assert sorted(first) == sorted(second) == list(range(17))
-    assert second != first != sample_indices(6, 17, range(17))
+    first, second = list(map(order.sample, range(size))), list(map(order.sample, range(size, size + 17)))
+
+    assert sorted(first) == list(range(size))
+    assert len(set(second)) == 17
+    assert second != first[:17] != list(map(order_of(size, seed=6).sample, range(17)))
+
+
+def test_a_vast_corpus_is_shuffled_as_a_whole_and_as_it_always_was():
+    order = order_of(10**10)
+
+    drawn = np.array(list(map(order.sample, range(10_000))))
+
+    assert np.histogram(drawn, 10, (0, 10**10))[0].min() > 900
+    assert abs(np.corrcoef(drawn[:-1], drawn[1:])[0, 1]) < 0.04
+    assert drawn[:2].tolist() == [1, 2]  # stored runs resume into this order
 
 
 @seeded

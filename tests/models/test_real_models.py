@@ -15,7 +15,7 @@ from trainyard.cli import main
 from trainyard.plan import Plan
 from trainyard_plugins.base.batch import IGNORED
 from trainyard_plugins.data.corpus import Corpus
-from trainyard_plugins.data.order import sample_indices
+from trainyard_plugins.data.order import Order
 
 pytestmark = pytest.mark.slow
 STEPS, LR, DECAY = 20, 5e-5, 0.01
@@ -98,7 +98,7 @@ def test_a_whole_job(tmp_path, path, kind, seq_len, stage, no_dropout):
         before, after = (mean_loss(model, held_out).item() for model in (original, exported))
     assert after == pytest.approx(last["eval_loss"], rel=1e-5)
 
-    steps = [corpus.batch(sample_indices(0, len(corpus), range(2 * step, 2 * step + 2))) for step in range(STEPS)]
+    steps = [corpus.batch(Order(Plan.load(run / "plan.json"), len(corpus)).batch(step)) for step in range(STEPS)]
     expected = trainer_losses(original, steps, tmp_path / "trainer")
     apart = max(abs(ours - theirs) for ours, theirs in zip(losses(run), expected, strict=True))
     print(f"perplexity {math.exp(before):.1f} to {math.exp(after):.2f}; losses within {apart:.1e} of the Trainer's")

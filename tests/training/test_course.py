@@ -20,7 +20,7 @@ from trainyard_plugins.training.trainer import Trainer
 
 
 def test_a_part_of_an_epoch_is_due_at_the_step_that_completes_it():
-    assert [step for step in range(1, 14) if is_due(step, 0, 2, global_size=4, samples=25)] == [4, 7, 10, 13]
+    assert [step for step in range(1, 14) if is_due(step, 0, 2, range(4 * step - 4, 4 * step), 25)] == [4, 7, 10, 13]
 
 
 @pytest.mark.slow

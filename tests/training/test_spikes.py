@@ -8,13 +8,16 @@ import pytest
 from tests.support.commands import losses, metrics, succeeded, trainyard
 from tests.support.plans import SMALL
 from trainyard.runs.skips import batch_number
-from trainyard_plugins.data.order import batch_indices
 from trainyard_plugins.training.spike_detector import SpikeDetector
 
 ROWS, BATCH, POISONED, STEPS = 400, 4, 45, 60
 # Plain SGD without clipping, so that one bad batch does harm.
 RUN = [*SMALL, "data=tokens", "data.packing=false", f"batch.global_size={BATCH}", f"train.steps={STEPS}"]
 RUN += ["optimizer=sgd", "optimizer.lr=0.3", "optimizer.momentum=0.9", "clipping=none", "checkpoint.every=20"]
+
+
+def samples_of(batch):
+    return np.random.RandomState([0, 0]).permutation(ROWS)[batch * BATCH :][:BATCH].tolist()
 
 
 def spikes_in(losses, norms):
@@ -44,7 +47,7 @@ def data(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     rows = generator.integers(1, 3, size=(ROWS, 17)).cumsum(1) % 8
     np.save(folder / "clean.npy", rows)
-    samples = batch_indices(0, ROWS, BATCH, POISONED - 1)
+    samples = samples_of(POISONED - 1)
     rows[samples] = generator.integers(100, 104, size=(BATCH, 17))
     np.save(folder / "poisoned.npy", rows)
     return f"data.path={folder / 'clean.npy'}", f"data.path={folder / 'poisoned.npy'}", samples
@@ -77,7 +80,7 @@ def test_a_rollback_ends_near_the_clean_run_and_a_resume_in_another_layout_repea
 
     shown = json.loads(succeeded(trainyard("data", f"run.dir={run}", f"--step={POISONED}", "--json")).stdout)
     assert [sample["sample"] for sample in shown["skipped"]] == samples
-    assert [sample["sample"] for sample in shown["preview"]] == batch_indices(0, ROWS, BATCH, POISONED)
+    assert [sample["sample"] for sample in shown["preview"]] == samples_of(POISONED)
 
 
 @pytest.mark.slow
@@ -97,7 +100,7 @@ def test_stop_saves_nothing_of_the_spike_and_rollback_can_go_back_to_the_start(t
 @pytest.mark.slow
 def test_rollbacks_are_limited(tmp_path, data):
     rows = np.load(data[1].partition("=")[2])
-    rows[batch_indices(0, ROWS, BATCH, POISONED + 2)] = 200
+    rows[samples_of(POISONED + 2)] = 200
     np.save(tmp_path / "twice.npy", rows)
     asked = [f"data.path={tmp_path / 'twice.npy'}", "train.on_spike=rollback", "train.max_rollbacks=1"]
 

@@ -12,6 +12,7 @@ from trainyard.cli import check
 from trainyard.cli.options import add_config_options, make_checker, print_json
 from trainyard.config.overrides import override_name
 from trainyard.errors import Refused
+from trainyard.host.objects import with_store_variables
 from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
 from trainyard.plan.data import describe_schema, read_prepared
@@ -57,7 +58,8 @@ def run(arguments: Namespace) -> int:
         return _show_step(plan, arguments)
 
     samples = 2 if arguments.samples is None else arguments.samples
-    shown = import_module(PREVIEW).preview(plan, samples, arguments.held_out)
+    with with_store_variables(plan.config.cluster.env):
+        shown = import_module(PREVIEW).preview(plan, samples, arguments.held_out)
     if arguments.json:
         print_json({"ok": True, "findings": [finding.to_json() for finding in report.findings], **shown})
         return 0
@@ -94,10 +96,10 @@ def _stored_plan(arguments: Namespace) -> Plan | None:
 
 
 def _show_step(plan: Plan, arguments: Namespace) -> int:
-    if not 1 <= arguments.step <= plan.steps:
-        raise Refused(f"--step is from 1 to {plan.steps}, the run's last step.")
+    if not plan.course.first_step < arguments.step <= plan.steps:
+        raise Refused(f"--step is from {plan.course.first_step + 1} to {plan.steps}, the run's last step.")
     skipped = read_skips(RunFolder(plan.config.run.dir), plan) if plan.config.run.dir else []
-    with plan.in_working_dir():
+    with plan.in_working_dir(), with_store_variables(plan.config.cluster.env):
         shown = import_module(PREVIEW).preview_step(plan, arguments.step, skipped)
     shown |= {name: shown[name][: arguments.samples] for name in ("preview", "skipped")}
     if arguments.json:
@@ -138,6 +140,8 @@ def _count_rows(shown: dict[str, Any], plan: Plan) -> Iterator[tuple[str, str]]:
 
     for schema in shown["schemas"]:
         yield "fields", describe_schema(schema, with_file=len(shown["schemas"]) > 1)
+    if shown["is_sampled"]:
+        yield "shards", "read where they lie. Records and counted tokens are estimated from samples"
     yield "records", f"{total('records'):,} read, {total('skipped') + total('dropped'):,} with nothing to learn from"
     if total("split_off"):
         yield "split", f"{total('split_off'):,} more samples, for turns that the template rewrites"

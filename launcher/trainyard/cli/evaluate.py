@@ -23,7 +23,7 @@ from trainyard.storage import write_json
 
 JOB = "trainyard_plugins.training.held_out:job"
 _NO_TRAINING: dict[str, Any] = {"run.dir": None, "train.patience": None, "train.profile_step": None}
-_NO_TRAINING |= {"train.compile": False, "checkpoint.store": None}
+_NO_TRAINING |= {"train.compile": False, "checkpoint.store": None, "train.branch_from": None}
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -23,7 +23,7 @@ from trainyard.storage import read_json
 _PATH_KEYS = ("data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path")
 _OF_THE_TRAINING_DATA = (
     "dataset", "subset", "revision", "split", "eval_split", "eval_path", "eval_fraction", "weights", "max_records",
-    "keep_tail",
+    "keep_tail", "phases", "max_tokens",
 )  # fmt: skip
 _COPIED_KEYS: dict[Part, str] = {
     "tokenizer": "data.tokenizer",
@@ -51,11 +51,12 @@ def other_files(typed: Sequence[str]) -> Any:
 
 
 def keys_of_run(plan: Plan, typed: Sequence[str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {"train.epochs": None, "train.steps": plan.steps}
+    changes: dict[str, Any] = {"train.epochs": None, "train.tokens": None, "train.steps": plan.steps}
     # An older run's config.yaml lacks these.
     changes |= {name: plan.config[name] for name in FIXED_DEFAULTS if plan.config.has_effect(name)}
     if plan.data and plan.data.revision:
-        changes["data.revision"] = plan.data.revision
+        commits = plan.data.revision.split(",")
+        changes["data.revision"] = commits if len(commits) > 1 else commits[0]
     return changes | _of_the_basis(plan) | _of_this_machine(plan) | _of_other_data(plan, typed)
 
 

@@ -47,9 +47,11 @@ def _version(meta: Mapping[str, Any]) -> dict[str, str]:
     return {part: meta[part] for part in ("e_tag", "version") if meta[part]}
 
 
-def store_urls(config: Config) -> dict[str, str]:
-    """Returns the stores that the ranks will reach, by key."""
-    return {name: config[name] for name in ("checkpoint.store", "train.init_from") if is_url(config[name] or "")}
+def store_urls(config: Config) -> list[str]:
+    """Returns the keys that name a store, which the ranks will reach."""
+    named = {name: [config[name] or ""] for name in ("checkpoint.store", "train.init_from", "train.branch_from")}
+    named |= {"data.path": list(config.data.paths), "data.eval_path": list(config.data.eval_paths)}
+    return [name for name, values in named.items() if any(map(is_url, values))]
 
 
 @contextmanager
@@ -117,9 +119,9 @@ class ObjectStore:
         with self._explaining():
             return {meta["path"]: _found(meta) for page in self._store.list(folder or None) for meta in page}
 
-    def list_top(self) -> dict[str, Found]:
+    def list_top(self, folder: str = "") -> dict[str, Found]:
         with self._explaining():
-            return {meta["path"]: _found(meta) for meta in self._store.list_with_delimiter()["objects"]}
+            return {meta["path"]: _found(meta) for meta in self._store.list_with_delimiter(folder or None)["objects"]}
 
     def read(self, name: str) -> tuple[bytes, Found, Any] | None:
         """Returns the content, what a listing would say, and the version for `replace`. None if it does not exist."""
@@ -136,6 +138,16 @@ class ObjectStore:
         with self._explaining():
             starts, ends = zip(*spans, strict=True)
             return self._store.get_ranges(name, starts=starts, ends=ends, coalesce=0)
+
+    def part(self, name: str, start: int, size: int, tag: str) -> bytes | None:
+        """Returns None if the object is no longer the one with that tag."""
+        from obstore.exceptions import PreconditionError
+
+        with self._explaining():
+            try:
+                return bytes(self._store.get(name, options={"range": (start, start + size), "if_match": tag}).bytes())
+            except (PreconditionError, FileNotFoundError):
+                return None
 
     def chunks(self, name: str) -> Iterator[bytes]:
         with self._explaining():

@@ -32,6 +32,6 @@ def _is_worth_preparing(draft: Draft) -> bool:
     data = draft.facts.data
     if not data.cache_folder or data.prepared or draft.facts.cluster.is_remote:
         return False
-    if draft.facts.run.learning:
+    if draft.facts.run.learning or data.shards or data.is_tokenised:  # the last two are not read through
         return True
     return draft.config.data.kind != "sample" and draft.tokenizer == "bytes" and data.total_bytes <= QUICK_BYTES

@@ -23,6 +23,7 @@ from trainyard.resolver.draft import Draft
 from trainyard.resolver.report import Report
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import keep_basis
+from trainyard.runs.branching import begin_branch
 from trainyard.runs.folder import RunFolder, holds_sweep
 from trainyard.runs.store.fetching import bring_up_to_date
 from trainyard.runs.store.lease import Lease
@@ -128,6 +129,7 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
         if store:
             bring_up_to_date(folder, ObjectStore(store), plan.run_id)
         if plan.keeps_result:
+            begin_branch(plan, folder)
             keep_basis(plan, folder)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")
     if plan.config.cluster.kind == "local":

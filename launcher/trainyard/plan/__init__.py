@@ -12,6 +12,7 @@ from trainyard.config.sections.cluster import LEAST_SAVE_AHEAD_SECONDS
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import Refused
 from trainyard.migrations import migrated_plan
+from trainyard.plan.course import Course
 from trainyard.plan.data import PreparedData
 from trainyard.plan.shape import Shape
 from trainyard.storage import read_json, write_json
@@ -77,6 +78,8 @@ class Plan:
     reads_weights_again: bool = False  # those at model.path, which its checkpoints do not replace
     roles_by_shape: bool = False  # the run began when every parameter of two dimensions counted as a matrix
     quantizes_experts: bool = False  # false for a run that began when stacked experts were left out
+    course: Course = field(default_factory=Course)
+    parent: dict[str, Any] | None = None  # of a branch: the `run`, the `checkpoint` and its `step`
     run_id: str | None = None  # by which a folder and a store are known to hold the same run
     fallbacks: list[dict[str, Any]] = field(default_factory=list)  # layouts in ever less memory, for `in_next_layout`
 
@@ -129,6 +132,8 @@ class Plan:
 
 def _with_classes(stored: dict[str, Any]) -> dict[str, Any]:
     classes = {"parallel": Degrees, "batch": BatchSizes, "shape": Shape, "data": PreparedData}
+    if "course" in stored:
+        stored = stored | {"course": Course.from_json(stored["course"])}
     return stored | {name: kind(**stored[name]) for name, kind in classes.items() if stored.get(name)}
 
 

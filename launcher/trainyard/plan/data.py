@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -14,23 +15,38 @@ from trainyard.host.hub import HUB_NAME, cached_config, dataset_commit, gather_r
 from trainyard.migrations import FORMAT_2, FORMAT_3, cache_description
 from trainyard.plan.data_files import (
     COMPRESSED,
+    Listing,
     file_format,
     file_stamps,
     likely_kind,
     list_files,
+    other_splits,
     records_in_text,
     try_reading,
     walk,
 )
 from trainyard.plan.splits import declares_files
+from trainyard.plan.streams import TEXTS, Shard, Unit, are_shards, has_urls, local_shards, stored_shards, text_units
 from trainyard.plan.token_files import index_path, stated_dtype
-from trainyard.storage import cache_root, content_checksum, file_checksum, read_json_if_intact
+from trainyard.storage import cache_root, content_checksum, file_checksum, is_url, read_json_if_intact
 from trainyard.versions import installed
 
 SAMPLE = Path(__file__).parents[1] / "sample.txt"
 CACHE_FORMAT = 4
 SUMMARY, TRAIN_ROWS, HELD_OUT_ROWS = "summary.json", "train.bin", "held_out.bin"
 PLAIN_TEMPLATE = "plain"
+NO_COMMIT = "main"  # stands for a folder among data sets from the hub
+_OF_A_TEXT = (
+    "column",
+    "fields",
+    "encoding",
+    "quoted",
+    "added_tokens",
+    "isolate_held_out",
+    "dataset",
+    "subset",
+    "eval_split",
+)
 _HOLD_A_TEMPLATE = ("chat_template.jinja", "tokenizer_config.json")
 SMALL_BYTES = 32 << 20  # a cache up to this size is verified whole whenever it is looked at
 
@@ -45,8 +61,10 @@ class PreparedData:
     held_out_digest: str | None = None
     stop_tokens: list[int] = field(default_factory=list, hash=False)  # those that end the assistant's turns
     pad_token: int | None = None  # for pairs: a reward is read at the last token that is not this one
-    revision: str | None = None  # the commit of data.dataset on the hub
+    revision: str | None = None  # the commit of data.dataset on the hub; of several, joined by commas
     format: int = FORMAT_2
+    sources: list[tuple[int, str]] = field(default_factory=list, hash=False)  # the sequences and digest of each
+    stamps: dict[str, str] = field(default_factory=dict, hash=False)  # of the shards whose digest is of samples
 
 
 class Notice(StrEnum):
@@ -76,6 +94,7 @@ class Notice(StrEnum):
     NO_PROMPT = "missing_prompts"
     NO_ANSWER = "missing_answers"
     HELD_OUT_COPY = "copies_of_held_out_records"
+    NO_END_TOKEN = "shards_without_end_token"
     ALL_HELD_OUT = "only_held_out_records"
 
 
@@ -101,6 +120,7 @@ class RecordCounts:
     longest: int = 0  # in tokens, among records that are kept whole
     left_over_tokens: int = 0  # at the end of packed text, too few for a sequence
     largest_token: int = 0
+    has_more: bool = False  # than data.max_tokens
     split_off: int = 0  # samples that data.split_turns added
     notices: dict[str, int] = field(default_factory=dict)  # how often each Notice was given
     first_notices: dict[str, str] = field(default_factory=dict)  # the place of the first, and what was found there
@@ -144,7 +164,15 @@ class DataFacts:
     commit: str | None = None  # of data.dataset on the hub
     prepared: PreparedData | None = None
     sources: tuple[tuple[Path, ...], ...] = ()  # the files of each part of a mixture
+    source_bytes: tuple[int, ...] = ()
     held_out_files: tuple[Path, ...] = ()
+    held_out_groups: tuple[tuple[Path, ...], ...] = ()  # one for each source, or one for all
+    shards: tuple[tuple[Shard, ...], ...] = ()  # of each source and then of each such group, if they are read in place
+    units: tuple[Unit, ...] = ()  # of text that is tokenised once for all lengths
+    is_tokenised: bool = False  # all of those are
+    cached_bytes: int = 0  # of those
+    cache_free_bytes: int | None = None
+    cache_device: int | None = None
     held_out_problem: str | None = None
     template_problem: str | None = None
     most_tokens: int | None = None  # known for plain text only
@@ -158,12 +186,20 @@ class DataFacts:
     lengths_file: Path | None = None
     lengths: Lengths | None = None  # once measured
 
+    @property
+    def is_on_hub(self) -> bool:
+        return bool(self.sources) and not (self.files or self.shards) and not all(self.source_bytes)
+
+    def commit_of(self, source: int) -> str | None:
+        commit = self.commit.split(",")[source] if self.commit else NO_COMMIT
+        return None if commit == NO_COMMIT else commit
+
 
 def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: RunsOwnData) -> DataFacts:
     if not data.is_built_in or (data.kind != "sample" and not (data.paths or data.dataset)):
         return DataFacts()
     if data.kind == "sample":
-        kept = ("seq_len", "added_tokens", "eval_fraction", "cache_dir")
+        kept = ("seq_len", "added_tokens", "eval_fraction", "cache_dir", "in_place")
         if data.paths:  # which a rule refuses
             return DataFacts(likely_kind=likely_kind(data.paths[0], cache_root()))
         data = Data(**{name: getattr(data, name) for name in kept}, keep_tail=False, isolate_held_out=False)
@@ -175,37 +211,48 @@ def gather_data(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: 
 
 def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: RunsOwnData) -> DataFacts:
     root = Path(data.cache_dir).expanduser().absolute() if data.cache_dir else cache_root() / "data"
+    count = data.source_count
+    has_own_groups = data.in_place and count > 1 and len(data.eval_paths) == count
+    eval_entries = [(path,) for path in data.eval_paths] if has_own_groups else [data.eval_paths]
     try:
-        held_out, left_out, other_splits = list_files(data.eval_paths, data.kind, root)
+        held_out_listings = [list_files(_local(entry), data.kind, root) for entry in eval_entries]
+        stored_held_out = [_stored(entry, data) for entry in eval_entries]
     except (OSError, RuntimeError, Refused) as error:
         return DataFacts(held_out_problem=_explain(error))
     try:
         templates = _template_files(data)
     except (OSError, RuntimeError, Refused) as error:
         return DataFacts(template_problem=_explain(error))
-    entries = [(path,) for path in data.paths] if data.weights else [data.paths]
-    sources: list[tuple[Path, ...]] = [(SAMPLE,)]
-    in_dataset = _dataset_files(data.dataset, root) if data.dataset else ()
-    commit = None
-    if data.dataset:
-        sources, named = [()], Path(data.dataset).expanduser()
-        if not named.is_dir():
-            commit = own.commit or dataset_commit(data.dataset, data.revision)
-        elif is_bare_folder(named):
-            left_out += list_files([str(named)], data.kind, root).left_out
+    groups = [listing.files for listing in held_out_listings] if data.eval_paths else []
+    if data.datasets and data.eval_split and not groups:
+        groups = [()] * count
+    held_out = tuple(dict.fromkeys(file for group in groups for file in group))
+    left_out = tuple(file for listing in held_out_listings for file in listing.left_out)
+    entries = [(path,) for path in data.paths] if count > 1 else [data.paths]
+    in_datasets = [_dataset_files(name, root) for name in data.datasets]
+    listings = [Listing((SAMPLE,), ())]
+    if data.datasets:
+        folders = [Path(name).expanduser() for name in data.datasets]
+        listings = [
+            Listing((), list_files([str(folder)], data.kind, root).left_out if is_bare_folder(folder) else ())
+            for folder in folders
+        ]
     elif data.kind != "sample":
-        listings = [list_files(entry, data.kind, root, held_out, data.isolate_held_out) for entry in entries]
-        sources = [listing.files for listing in listings]
-        left_out += tuple(file for listing in listings for file in listing.left_out)
-        other_splits = tuple(file for listing in listings for file in listing.other_splits)
+        listings = [list_files(_local(entry), data.kind, root, held_out, data.isolate_held_out) for entry in entries]
+    sources = [listing.files for listing in listings]
     files = tuple(file for source in sources for file in source)
-    stamps = [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))]
+    shards = _shards(data, entries, sources, groups, stored_held_out)
+    commit = (own.commit or _commits(data)) if data.datasets else None
+    in_dataset = [file for some in in_datasets for file in some]
+    stamps = [file_stamps(group) for group in (*sources, held_out, (*templates, *in_dataset))] if not shards else []
     bare_tokens = [file for file in (*files, *held_out) if file_format(file) == "bin"]
-    indices = file_stamps(filter(Path.is_file, map(index_path, bare_tokens)))
+    indices = shards or file_stamps(filter(Path.is_file, map(index_path, bare_tokens)))
     keys, version = replace(data, cache_dir=None, allow_missing=()), _tokenizer_version(tokenizer, tokenizer_folder)
 
     def name_for(**changes: Any) -> str:
         asked = replace(keys, revision=commit or data.revision, **changes)
+        if data.in_place:  # the mixture is made as the run goes
+            asked = replace(asked, weights=(), phases=())
         return _folder_name(ascii((CACHE_FORMAT, asked, stamps, indices, version)))
 
     with_name = version if isinstance(version, str) else (tokenizer, *version[1:])
@@ -213,29 +260,125 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: Runs
     is_runs_own = own.cache_name == earlier_names[0] and read_prepared(root / earlier_names[0])
     folder = root / (earlier_names[0] if is_runs_own else name_for())
     lengths_file = root / f"{name_for(seq_len=0, overlong='refuse')}.lengths.json"
-    total_bytes = sum(file.stat().st_size for file in (*files, *in_dataset))
+    if shards:
+        source_bytes = [sum(shard.tokens.size for shard in source) for source in shards[:count]]
+    else:
+        source_bytes = [sum(file.stat().st_size for file in source) for source in in_datasets or sources]
     prepared, counts = read_prepared(folder) or (None, ())
-    return DataFacts(
+    found = DataFacts(
         files=files,
-        total_bytes=total_bytes,
+        total_bytes=sum(source_bytes),
+        source_bytes=tuple(source_bytes),
         cache_folder=folder,
         earlier_names=earlier_names,
         commit=commit,
         prepared=prepared,
         sources=tuple(sources),
         held_out_files=held_out,
+        held_out_groups=tuple(groups),
+        shards=shards,
         # No tokenizer gives more tokens than bytes, plus one at each end of a file.
-        most_tokens=total_bytes + 2 * len(files) if _is_plain_text(data, files) else None,
+        most_tokens=sum(source_bytes) + 2 * len(files) if _is_plain_text(data, files) else None,
         counts=counts,
-        cache_problem=None if prepared else _cache_problem(root),
-        left_out=left_out,
-        other_splits=other_splits,
+        left_out=(*left_out, *(file for listing in listings for file in listing.left_out)),
+        other_splits=tuple(file for listing in listings for file in listing.other_splits),
         token_dtypes={file: stated_dtype(file) for file in bare_tokens},
         records_in_text=records_in_text((*files, *held_out)) if data.kind == "text" else None,
         likely_kind=likely_kind(str(files[0]), root) if files and data.kind in ("text", "chat") else None,
         lengths_file=lengths_file,
         lengths=_read_lengths(lengths_file),
     )
+    if data.kind == "text" and data.may_stream:
+        found = _with_units(found, data, root, version, in_datasets)
+    return found if prepared else _with_room(found, root)
+
+
+def _local(entries: Sequence[str]) -> list[str]:
+    return [entry for entry in entries if not is_url(entry)]
+
+
+def _stored(entries: Sequence[str], data: Data) -> list[Shard]:
+    if has_urls(entries) and not (data.kind == "tokens" and data.may_stream and not data.max_records):
+        raise Refused(
+            "Only shards of tokens are read from a URL, under data=tokens, packed. Copy other data to a disk."
+        )
+    return [shard for entry in entries if is_url(entry) for shard in stored_shards(entry)]
+
+
+def _shards(
+    data: Data,
+    entries: Sequence[Sequence[str]],
+    sources: Sequence[Sequence[Path]],
+    groups: Sequence[Sequence[Path]],
+    stored_held_out: Sequence[list[Shard]],
+) -> tuple[tuple[Shard, ...], ...]:
+    """Returns nothing unless all of the data can be read in place."""
+    excluded = {shard for group in stored_held_out for shard in group}
+    stored = [[shard for shard in _stored(entry, data) if shard not in excluded] for entry in entries]
+    if data.kind != "tokens" or not data.may_stream or data.max_records or data.datasets:
+        return ()
+    if not all(map(are_shards, (*sources, *groups))):
+        if any(stored) or excluded:
+            raise Refused("Shards in a store go with other shards only: flat .bin or .npy files, not compressed.")
+        return ()
+    for some in stored if data.isolate_held_out else ():
+        if apart := other_splits([Path(shard.tokens.name) for shard in some]):
+            raise Refused(
+                f"{min(apart).name} is named for validation or a test. Name it in data.eval_path, narrow data.path, or "
+                "train on it with data.isolate_held_out=false."
+            )
+    pairs = zip((*sources, *groups), (*stored, *stored_held_out), strict=False)
+    return tuple((*local_shards(files), *far) for files, far in pairs)
+
+
+def _commits(data: Data) -> str | None:
+    commits = []
+    for one in map(data.of_source, range(data.source_count)):
+        name, revision = one.datasets[0], str(one.revision) if one.revision else None
+        commits.append(None if Path(name).expanduser().is_dir() else dataset_commit(name, revision))
+    return ",".join(commit or NO_COMMIT for commit in commits) if any(commits) else None
+
+
+def _with_units(
+    found: DataFacts, data: Data, root: Path, version: object, in_datasets: list[tuple[Path, ...]]
+) -> DataFacts:
+    """A unit's name leaves out the other sources, so that a changed mixture tokenises only what is new."""
+    units, copies = list[Unit](), file_stamps(found.held_out_files)
+    for is_held_out, groups in ((False, found.sources), (True, found.held_out_groups)):
+        for number, files in enumerate(groups):
+            one = data.of_source(number)
+            keys: list[object] = [CACHE_FORMAT, version, [getattr(one, name) for name in _OF_A_TEXT]]
+            if in_datasets:
+                keys += [found.commit_of(number) or one.revision, file_stamps(in_datasets[number])]
+            if not is_held_out:
+                keys += [
+                    one.split,
+                    one.max_records,
+                    one.max_tokens,
+                    one.eval_fraction,
+                    copies,
+                    data.eval_split and data.dataset,
+                ]
+            may_divide = is_held_out or (one.max_records is None and one.max_tokens is None)
+            units += text_units(files, number, is_held_out, may_divide, keys)
+    if found.prepared:
+        return replace(found, units=tuple(units))
+    folders = [root / TEXTS / unit.name for unit in units]
+    return replace(
+        found,
+        units=tuple(units),
+        is_tokenised=all((folder / SUMMARY).exists() for folder in folders),
+        cached_bytes=sum(file.stat().st_size for folder in folders for file in folder.glob("*.bin")),
+    )
+
+
+def _with_room(found: DataFacts, root: Path) -> DataFacts:
+    existing = next(path for path in (root, *root.parents) if path.exists())
+    if not existing.is_dir():
+        return replace(found, cache_problem=f"Tokens cannot be kept in {root}, as {existing} is a file.")
+    if not os.access(existing, os.W_OK):
+        return replace(found, cache_problem=f"Tokens cannot be kept in {root}, as you may not write there.")
+    return replace(found, cache_free_bytes=shutil.disk_usage(existing).free, cache_device=existing.stat().st_dev)
 
 
 def _read_lengths(path: Path) -> Lengths | None:
@@ -259,17 +402,17 @@ def read_prepared(folder: Path) -> tuple[PreparedData, tuple[RecordCounts, ...]]
     """Reads a cache folder's summary. Returns None unless it is whole: scratch disks get cleaned a file at a time."""
     summary = read_json_if_intact(folder / SUMMARY) or {}
     try:
-        if any((folder / name).stat().st_size != size for name, size in summary["sizes"].items()):
-            return None
-        if not _is_undamaged(folder, summary):
+        if not is_undamaged(folder, summary):
             return None
         return PreparedData(folder=str(folder), **summary["data"]), tuple(RecordCounts(**c) for c in summary["counts"])
     except (OSError, KeyError, TypeError):
         return None
 
 
-def _is_undamaged(folder: Path, summary: dict[str, Any]) -> bool:
+def is_undamaged(folder: Path, summary: dict[str, Any]) -> bool:
     """A larger cache is verified a row at a time, as it is read. Format 2 has no checksums."""
+    if any((folder / name).stat().st_size != size for name, size in summary["sizes"].items()):
+        return False
     if summary["data"].get("format", FORMAT_2) == FORMAT_2:
         return True
     if summary.pop("checksum") != content_checksum(summary):
@@ -322,13 +465,6 @@ def _template_files(data: Data) -> tuple[Path, ...]:
     path = Path(data.chat_template or "").expanduser().absolute()
     try_reading(path)
     return (path,)
-
-
-def _cache_problem(root: Path) -> str | None:
-    existing = next(path for path in (root, *root.parents) if path.exists())
-    if not existing.is_dir():
-        return f"Tokens cannot be kept in {root}, as {existing} is a file."
-    return None if os.access(existing, os.W_OK) else f"Tokens cannot be kept in {root}, as you may not write there."
 
 
 def _is_plain_text(data: Data, files: Sequence[Path]) -> bool:

@@ -48,7 +48,7 @@ def list_files(
 ) -> Listing:
     """Lists the data's files. Held-out files are left out, so that they may lie beside the training data."""
     excluded, files, left_out = {file.resolve() for file in held_out}, list[Path](), list[Path]()
-    other_splits = list[Path]()
+    of_others = list[Path]()
     for entry in entries:
         listings = [_files_in(path, kind, cache) for path in _matches(entry, cache)]
         found = _without_indices([file for listing in listings for file in listing.files])
@@ -57,9 +57,9 @@ def list_files(
             try_reading(file)
         if not found:
             raise Refused(f"{entry} is empty: it holds no file that data={kind} reads. Name a file or folder of data.")
-        if by_splits and (apart := _of_other_splits(found)):
+        if by_splits and (apart := other_splits(found)):
             found = [file for file in found if file not in apart]
-            other_splits += [file for file in apart if file.resolve() not in excluded]
+            of_others += [file for file in apart if file.resolve() not in excluded]
         if excluded:
             found = [file for file in found if file.resolve() not in excluded]
         if not found:
@@ -68,13 +68,11 @@ def list_files(
             raise Refused(f"{entry} is empty. Name a file or folder that holds data.")
         files += found
     taken = dict.fromkeys(files)
-    passed_over = (
-        tuple(file for file in dict.fromkeys(some) if file not in taken) for some in (left_out, other_splits)
-    )
+    passed_over = (tuple(file for file in dict.fromkeys(some) if file not in taken) for some in (left_out, of_others))
     return Listing(tuple(taken), *passed_over)
 
 
-def _of_other_splits(files: Sequence[Path]) -> dict[Path, str]:
+def other_splits(files: Sequence[Path]) -> dict[Path, str]:
     """Among plain texts, as in a folder of code, a name says less. If all files are such, they are what was meant."""
     named = named_splits([file for file in files if file_format(file) != "text" or file.suffix in _CORPUS_ENDINGS])
     others = {file: split for file, split in named.items() if split != TRAIN}

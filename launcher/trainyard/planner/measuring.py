@@ -67,7 +67,16 @@ def _trial(plan: Plan, steps: int) -> Plan:
     )
     data = plan.data and replace(plan.data, held_out_samples=0)
     # A trial that fails says so. In another layout it would time something else.
-    return replace(plan, config=config, data=data, steps=steps, keeps_result=False, fallbacks=[], chosen={})
+    return replace(
+        plan,
+        config=config,
+        data=data,
+        steps=steps,
+        keeps_result=False,
+        course=replace(plan.course, number=0),
+        fallbacks=[],
+        chosen={},
+    )
 
 
 def remove_trial(folder: RunFolder) -> None:

@@ -26,7 +26,7 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     }
     changes |= {f"~{name}": None for name in KEYS if name.startswith("cluster.")}
     changes |= {"cluster": "local", "cluster.kind": "local", "run.dir": None, "train.epochs": None}
-    changes["checkpoint.store"] = None
+    changes |= {"checkpoint.store": None, "train.tokens": None, "train.branch_from": None}
     changes |= {"train.steps": max(draft.steps, 50), "schedule.warmup_steps": 0}
     remarks: list[str] = []
     if draft.config.has_effect("model.dropout"):

@@ -14,6 +14,7 @@ from trainyard.config.schema import KEYS, changed_config
 from trainyard.config.validate import Validated
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import BatchSizes, Degrees, least_vocab
+from trainyard.plan.course import Course, epoch_samples
 from trainyard.plan.data import PreparedData
 from trainyard.plan.families import context_length, model_shape
 from trainyard.plan.shape import BYTES_VOCAB, Shape, decoder_shape
@@ -22,7 +23,7 @@ from trainyard.resolver.facts import Facts
 
 BYTES_PER_TOKEN = 4
 _DEGREE_KEYS = ("parallel.dp", "parallel.cp", "parallel.tp", "parallel.pp", "parallel.ep")
-_FOLDED_IN = ("batch.default_size", "train.epochs")  # they only decide the global batch and the steps
+_FOLDED_IN = ("batch.default_size", "train.epochs", "train.tokens")  # they only decide the global batch and the steps
 _LEARNING_KEYS = [name for name, key in KEYS.items() if key.info.role is LEARNING and name not in _FOLDED_IN]
 _NOT_OF_THE_SHAPE = ("model.dropout", "model.quantize", "model.freeze", "model.train_only")
 _SHAPE_KEYS = [name for name in KEYS if name.startswith("model.") and name not in _NOT_OF_THE_SHAPE]
@@ -135,6 +136,8 @@ class Draft:
     @property
     def samples(self) -> int | None:
         """Counts the sequences of an epoch, once the data is prepared."""
+        if self.prepared and self.config.data.in_place:
+            return epoch_samples([rows for rows, _ in self.prepared.sources], self.config.data.weights)
         if self.prepared:
             return self.prepared.samples
         return self.facts.own_data.samples if self.facts.own_data else None
@@ -147,13 +150,27 @@ class Draft:
         return self.facts.data.total_bytes / (1 if self.tokenizer == "bytes" else BYTES_PER_TOKEN)
 
     @cached_property
+    def origin(self) -> Course:
+        """The course that this run goes on with, whose later phases may still change."""
+        run = self.facts.run
+        course = Course.from_json(run.plan.get("course"))
+        if not run.branch:
+            return course
+        course, old_size = replace(course, first_step=run.saved_step), run.plan["batch"]["global_size"]
+        return (
+            course if old_size == self.global_size else course.with_new_batch(run.saved_step, run.next_batch, old_size)
+        )
+
+    @cached_property
     def steps(self) -> int:
-        self.require("train.steps", "train.epochs")
+        self.require("train.steps", "train.epochs", "train.tokens")
         train = self.config.train
+        if train.tokens:
+            return self.origin.steps_to_learn(train.tokens / self.config.data.seq_len, self.global_size)
         if train.epochs is None:
             return train.steps
         if self.samples:
-            return max(1, math.ceil(train.epochs * self.samples / self.global_size))
+            return self.origin.steps_to_learn(train.epochs * self.samples, self.global_size)
         # Until the data is prepared: a guess, and one that no rule on steps will refuse.
         guess = math.ceil(train.epochs * self.expected_tokens / (self.global_size * self.config.data.seq_len))
         return max(guess, self.config.schedule.warmup_steps or 1, train.profile_step or 1, self.facts.run.saved_step)
@@ -162,14 +179,14 @@ class Draft:
     def epochs(self) -> float:
         if not self.samples:
             raise Underivable
-        return self.steps * self.global_size / self.samples
+        return self.origin.learned_by(self.steps, self.global_size) / self.samples
 
     @property
     def tokens(self) -> int:
         """Counts those of all steps, with prompts and padding."""
         if not self.config.data.is_built_in:
             raise Underivable
-        return self.steps * self.global_size * self.config.data.seq_len
+        return self.origin.learned_by(self.steps, self.global_size) * self.config.data.seq_len
 
     @cached_property
     def warmup_steps(self) -> int:

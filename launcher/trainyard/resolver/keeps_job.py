@@ -9,7 +9,7 @@ from trainyard.resolver.draft import Draft
 _JOB_KEYS = (
     "model.path", "model.revision", "model.pretrained", "model._target_", "data.path", "data.dataset", "data.subset",
     "data.split", "data.eval_path", "data.eval_split", "data._target_", "task._target_", "train.init_from",
-    "lora.init_from",
+    "lora.init_from", "train.branch_from",
 )  # fmt: skip
 _JOB_GROUPS = ("model", "data", "task", "experiment")
 

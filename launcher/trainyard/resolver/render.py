@@ -13,7 +13,9 @@ from typing import TextIO
 from trainyard.config.overrides import format_value
 from trainyard.plan import Plan
 from trainyard.plan.data import describe_schema, shown_schemas
+from trainyard.redaction import redact
 from trainyard.resolver.attention import attention_kernels
+from trainyard.resolver.course import guessed_passes, passes_by_source
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.memory import Memory, device_memory, host_memory
 from trainyard.resolver.estimates.room import device_room
@@ -100,7 +102,26 @@ def length_rows(draft: Draft | None) -> list[tuple[str, str]]:
         parts.append(f"{draft.config.train.epochs:g} epoch(s) of data that is not read yet")
     with suppress(Underivable):
         parts.append(f"about {format_amount(draft.tokens)} tokens")
-    return [("length", ", ".join(parts))] if parts else []
+    rows = [("length", ", ".join(parts))] if parts else []
+    if branch := draft.facts.run.branch:
+        rows.append(("branch", f"from step {branch['step']:,} of {redact(branch['run'])}"))
+    if draft.config.data.source_count > 1:
+        with suppress(Underivable):
+            rows += [("" if number else "sources", line) for number, line in enumerate(_source_lines(draft))]
+    return rows
+
+
+def _source_lines(draft: Draft) -> list[str]:
+    data = draft.config.data
+    if draft.prepared:
+        passes, tokens = passes_by_source(draft), [rows * data.seq_len for rows, _ in draft.prepared.sources]
+    else:
+        passes, tokens = guessed_passes(draft)
+    return [
+        f"{number}: {redact(name)}, {'' if draft.prepared else 'by its size '}{format_amount(size)} tokens, "
+        f"seen {format_amount(times)} times"
+        for number, (name, size, times) in enumerate(zip(data.entries, tokens, passes, strict=True), 1)
+    ]
 
 
 def field_rows(draft: Draft | None) -> list[tuple[str, str]]:

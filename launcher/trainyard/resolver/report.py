@@ -9,6 +9,7 @@ from trainyard.config.schema import KEYS
 from trainyard.config.settings import nest
 from trainyard.plan import Plan
 from trainyard.resolver.attention import attention_kernels
+from trainyard.resolver.course import passes_by_source
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.memory import device_memory, host_memory
@@ -111,6 +112,7 @@ def derived_values(draft: Draft) -> dict[str, Any]:
         "steps": lambda: draft.steps,
         "epochs": lambda: draft.epochs,
         "tokens": lambda: draft.tokens,
+        "passes_by_source": lambda: passes_by_source(draft),
         "warmup_steps": lambda: draft.warmup_steps,
         "wait_for_reduction": lambda: draft.wait_for_reduction,
         "parameters": lambda: draft.shape.parameters,

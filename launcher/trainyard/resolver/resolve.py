@@ -8,6 +8,7 @@ from typing import Any
 from trainyard.config.schema import CHOSEN_LAYOUT_KEYS, KEYS, changed_config
 from trainyard.plan import Plan
 from trainyard.plan.trainable import has_frozen_weights
+from trainyard.resolver.course import course_of
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step_seconds
@@ -67,6 +68,8 @@ def _plan(draft: Draft) -> Plan:
         reads_weights_again=bool(found and config.model.pretrained and is_partial),
         roles_by_shape=draft.facts.run.plan.get("roles_by_shape", draft.facts.run.has_fixed_defaults),
         quantizes_experts=draft.quantizes_experts,
+        course=course_of(draft),
+        parent=draft.facts.run.branch or draft.facts.run.plan.get("parent"),
         run_id=draft.facts.run.run_id,
         chosen=draft.validated.chosen,
         references=draft.validated.references,

@@ -3,7 +3,7 @@
 import glob
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -15,11 +15,10 @@ from trainyard.config.yaml_file import read_yaml
 from trainyard.errors import Refused
 from trainyard.host.cluster import SUBMISSION_VARIABLE
 from trainyard.host.hub import needs_token
-from trainyard.host.objects import SCHEMES, VARIABLES
+from trainyard.host.objects import SCHEMES, VARIABLES, store_urls
 from trainyard.plan.data import PLAIN_TEMPLATE, has_form_of_hub_model
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts import Facts
-from trainyard.storage import is_url
 
 # For each key that names files to read, the rule that misses them.
 _READ_BY = {
@@ -30,6 +29,7 @@ _READ_BY = {
     "data.tokenizer": "tokenizer-path",
     "model.path": "model-path",
     "train.init_from": "init-from",
+    "train.branch_from": "branch-from",
     "lora.init_from": "lora-init-from",
 }
 _MAY_BE_ON_THE_HUB = ("model.path", "data.tokenizer", "data.dataset")
@@ -47,12 +47,16 @@ def as_submitter(facts: Facts, config: Config) -> Facts:
         return facts
     patch, problem = _read_patch(config.cluster.pod_patch)
     unseen = [name for name, path in named_paths(config) if name in _READ_BY and not _exists(path)]
-    if is_url(config.train.init_from or "") and facts.init_from.problem:  # the pods may have other credentials
-        unseen.append("train.init_from")
+    problems = {"train.init_from": facts.init_from.problem, "train.branch_from": facts.run.branch_problem}
+    problems |= {"data.path": facts.data.problem, "data.eval_path": facts.data.held_out_problem}
+    unseen += [name for name in store_urls(config) if problems.get(name)]  # the pods may have other credentials
     if facts.run.store_problem and str(config.checkpoint.store).partition(":")[0] in SCHEMES:
         unseen.append("checkpoint.store")
     on_hub = {name: config[name] for name in _MAY_BE_ON_THE_HUB if config.has_effect(name) and config[name]}
-    on_hub = {name: value for name, value in on_hub.items() if value != "bytes" and not _is_path(name, value)}
+    on_hub = {
+        name: [one for one in _as_list(value) if one != "bytes" and not _is_path(name, one)]
+        for name, value in on_hub.items()
+    }
     for name, found in (("model.path", facts.model), ("data.tokenizer", facts.tokenizer)):
         if found and found.problem:  # a name that is misspelt looks private too
             on_hub.pop(name, None)
@@ -63,7 +67,9 @@ def as_submitter(facts: Facts, config: Config) -> Facts:
         pod_patch=patch,
         problem=problem,
         unseen=tuple(dict.fromkeys(unseen)),
-        gated=tuple(name for name, value in on_hub.items() if _needs_token(value, name == "data.dataset")),
+        gated=tuple(
+            name for name, value in on_hub.items() if any(_needs_token(one, name == "data.dataset") for one in value)
+        ),
         store_variables=tuple(sorted(name for name in os.environ if name.startswith(VARIABLES))),
     )
     return replace(facts, launching=False, cluster=cluster)
@@ -89,9 +95,13 @@ def named_paths(config: Config) -> Iterator[tuple[str, str]]:
     """Gives each path that the pods will open, with its key."""
     for name in (*_WRITTEN, *_READ_BY):
         value = config[name] if config.has_effect(name) else None
-        for path in (value,) if isinstance(value, str) else value or ():
+        for path in _as_list(value):
             if _is_path(name, path):
                 yield name, path
+
+
+def _as_list(value: str | Sequence[str] | None) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value or []
 
 
 def _is_path(name: str, value: str) -> bool:

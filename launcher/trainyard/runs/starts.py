@@ -77,7 +77,7 @@ def link_starts(layers: list[Path], basis: Path) -> int:
         if store_of(layer):
             _download(layer, start)
         else:
-            shutil.copytree(layer, start, copy_function=_link_or_copy)
+            shutil.copytree(layer, start, copy_function=link_or_copy)
     return len(layers)
 
 
@@ -91,7 +91,7 @@ def _download(checkpoint: Path, target: Path) -> None:
     shutil.copyfile(checkpoint / MANIFEST, target / MANIFEST)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:  # another file system, or another's files

@@ -80,11 +80,13 @@ def _has_own_code(config: Config) -> bool:
 
 def _reported(config: Config) -> Iterator[str]:
     yield from _OF_EVERY_STEP
-    of_task = _OF_PAIRS if config.task.requires.pairs else ("perplexity",)
+    of_task: tuple[str, ...] = _OF_PAIRS if config.task.requires.pairs else ("perplexity",)
     if config.task.requires.pairs:
         yield from (*_OF_PAIRS, "pairs_per_second")
-    elif len(config.data.weights) > 1:
-        yield from (f"loss_source_{number}" for number in range(1, len(config.data.weights) + 1))
+    elif config.data.source_count > 1:
+        by_source = [f"loss_source_{number}" for number in range(1, config.data.source_count + 1)]
+        yield from by_source
+        of_task += tuple(by_source)
     if config.data.holds_out:
         yield from (f"eval_{name}" for name in ("loss", *of_task))
 

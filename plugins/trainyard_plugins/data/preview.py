@@ -9,11 +9,12 @@ import numpy as np
 
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import Plan
-from trainyard.plan.data import HELD_OUT_ROWS, SUMMARY, TRAIN_ROWS, RecordCounts, shown_schemas
+from trainyard.plan.course import Phase
+from trainyard.plan.data import SUMMARY, RecordCounts, shown_schemas
 from trainyard.runs.skips import batch_number
 from trainyard.storage import read_json
 from trainyard_plugins.data.corpus import Corpus
-from trainyard_plugins.data.order import batch_indices
+from trainyard_plugins.data.order import Order
 from trainyard_plugins.data.rows import COUNTED, PADDING, STARTS, TOKEN, Rows
 from trainyard_plugins.data.tokenizers import Tokenizer, load_tokenizer
 
@@ -22,13 +23,19 @@ def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
     assert plan.data is not None
     folder, seq_len = Path(plan.data.folder), plan.config.data.seq_len
     summary = read_json(folder / SUMMARY)
-    rows = Rows(folder / (HELD_OUT_ROWS if held_out else TRAIN_ROWS), seq_len)
+    corpus = Corpus(plan)
+    rows = corpus.held_out if held_out else corpus
+    assert isinstance(rows, Rows)
     tokenizer = load_tokenizer(tokenizer_name(plan.config), plan.config.data.added_tokens)
     shown = min(samples, len(rows))
-    indices = [number * len(rows) // shown for number in range(shown)]
+    indices = [rows.row_of(number * len(rows) // shown) for number in range(shown)]
+    in_epoch = [samples_ for _, samples_ in summary["shares"]]
+    if plan.course.phases:
+        first = plan.course.phases[0]
+        in_epoch = Phase(0, first.weights, [0] * len(first.weights)).places_at(plan.course.epoch or 0)
     sources = [
         {**counts, "rows": rows_, "samples": samples_}
-        for counts, (rows_, samples_) in zip(summary["counts"], summary["shares"], strict=False)
+        for counts, (rows_, _), samples_ in zip(summary["counts"], summary["shares"], in_epoch, strict=False)
     ]
     splits = {}
     for name in ("train", "held_out"):
@@ -39,7 +46,8 @@ def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
         "folder": str(folder),
         "digest": plan.data.digest,
         "seq_len": seq_len,
-        "samples": plan.data.samples,
+        "samples": sum(in_epoch),
+        "is_sampled": bool(plan.data.stamps),
         "train": splits["train"],
         "held_out": splits.get("held_out"),
         "sources": sources,
@@ -50,12 +58,13 @@ def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
 
 def preview_step(plan: Plan, step: int, skipped: Sequence[int]) -> dict[str, Any]:
     """Describes the samples that a step learns from, and those that rollbacks took out in its place."""
-    corpus, seed, size = Corpus(plan), plan.config.train.seed, plan.batch.global_size
+    corpus = Corpus(plan)
+    order = Order(plan, len(corpus))
     tokenizer = load_tokenizer(tokenizer_name(plan.config), plan.config.data.added_tokens)
 
     def described(numbers: range) -> list[dict[str, Any]]:
         samples = []
-        for index in (index for number in numbers for index in batch_indices(seed, len(corpus), size, number)):
+        for index in (index for number in numbers for index in order.batch(number)):
             row = corpus.row_of(index)
             place = {"sample": index, "row": row, "source": corpus.source_of(index) + 1}
             samples.append(place | _sample(corpus.read([row])[0], tokenizer, plan))

@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the launcher prepares data without torch
@@ -17,3 +17,6 @@ class Samples(ABC):
     @abstractmethod
     def batch(self, indices: Sequence[int], seed: int = 0) -> "Batch":
         """Whatever is random in a sample follows from `seed` and its index."""
+
+    def expect(self, indices: Iterable[int]) -> None:  # noqa: B027 - most data has no use for it
+        """Is told of the samples of this step and the next, which data that is far away may begin to fetch."""

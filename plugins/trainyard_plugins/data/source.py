@@ -11,7 +11,7 @@ from trainyard.runs.skips import batch_number
 from trainyard_plugins.base.batch import Batch, pinned
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.seeds import derive_seed
-from trainyard_plugins.data.order import batch_indices, micro_batch_indices
+from trainyard_plugins.data.order import Order
 from trainyard_plugins.data.samples import Samples
 
 
@@ -44,6 +44,7 @@ class BatchSource:
 
     def __init__(self, context: SourceContext) -> None:
         self.plan, self.mesh, self.samples, self.predict = context.plan, context.mesh, context.samples, context.predict
+        self.order = Order(self.plan, len(self.samples))
         self.skipped: list[int] = []  # global batches, by their place in the run's order
         self._ahead: dict[int, list[tuple[Batch, list[int]]]] = {}
 
@@ -79,8 +80,7 @@ class BatchSource:
 
     def samples_of(self, steps_done: int) -> list[int]:
         """Returns the samples of the next step, on all ranks."""
-        number = batch_number(steps_done, self.skipped)
-        return batch_indices(self.plan.config.train.seed, len(self.samples), self.plan.batch.global_size, number)
+        return self.order.batch(batch_number(steps_done, self.skipped))
 
     def skip(self, numbers: Sequence[int]) -> None:
         """Takes these global batches out of the run."""
@@ -88,7 +88,11 @@ class BatchSource:
 
     def _read(self, steps_done: int) -> list[tuple[Batch, list[int]]]:
         seed, number, read = self.plan.config.train.seed, batch_number(steps_done, self.skipped), []
-        for indices in micro_batch_indices(seed, len(self.samples), self.plan.batch, number, self.mesh.batch.rank):
+        rank = self.mesh.batch.rank
+        self.samples.expect(
+            index for at in (number, number + 1) for some in self.order.micro_batches(at, rank) for index in some
+        )
+        for indices in self.order.micro_batches(number, rank):
             batch = self.samples.batch(indices, derive_seed(seed, number))
             read.append(({name: pinned(tensor, self.mesh.device) for name, tensor in batch.items()}, indices))
         return read

@@ -18,7 +18,7 @@ from trainyard.plan import Plan
 from trainyard.runs.checkpoints import REFERENCE
 from trainyard.storage import content_checksum, drafting, file_checksum
 from trainyard_plugins.base.batch import Batch
-from trainyard_plugins.data.order import evaluation_rounds, sample_indices
+from trainyard_plugins.data.order import evaluation_rounds
 from trainyard_plugins.data.pair_rows import PairRows
 from trainyard_plugins.data.rows import checksums_file
 from trainyard_plugins.data.source import BatchSource, Preparation, SourceContext
@@ -65,11 +65,11 @@ class WithReference(BatchSource):
 
     def _missing(self, batches: int) -> list[tuple[PairRows, list[int]]]:
         """Returns a sample for each unknown row that is held out, or is in the first global `batches`."""
-        found, needed = [], batches * self.plan.batch.global_size
+        found, numbers = [], range(self.plan.course.number, batches)
         for part, known in self.known.items():
             indices: Sequence[int] = range(len(part))
-            if part is not self.samples.held_out and needed < len(part):
-                indices = sample_indices(self.plan.config.train.seed, len(part), range(needed))
+            if part is not self.samples.held_out and len(numbers) * self.plan.batch.global_size < len(part):
+                indices = [index for number in numbers for index in self.order.batch(number)]
             by_row = {part.rows.row_of(index): index for index in indices}
             found.append((part, [index for row, index in by_row.items() if row not in known]))
         return [(part, indices) for part, indices in found if indices]
@@ -156,7 +156,7 @@ class _File:
 
 def _names(parts: Iterable[PairRows]) -> list[str]:
     """Held-out data may change with a resume, so each part is stored under the checksum of its rows."""
-    return [f"{file_checksum(checksums_file(part.rows.path))}.{number}" for number, part in enumerate(parts)]
+    return [f"{file_checksum(checksums_file(part.rows.parts[0].path))}.{number}" for number, part in enumerate(parts)]
 
 
 def _decides_start(name: str) -> bool:

@@ -44,7 +44,7 @@ class TaskObjective(Objective):
 def load_objective(config: Config) -> Objective:
     """Makes the objective, and holds it to the requirements that the run was planned with."""
     task = config.task
-    objective = _objective(task.kind, task._target_, task.arguments, len(config.data.weights))
+    objective = _objective(task.kind, task._target_, task.arguments, config.data.source_count)
     if objective.requires != task.requires:
         keys = format_changes({f"task.{name}": value for name, value in objective.requires._asdict().items()})
         raise Refused(

@@ -8,6 +8,7 @@ from typing import Any
 from trainyard.config.schema import Config
 from trainyard.errors import Refused
 from trainyard.plan.groups import STACKED_BIAS, first_match, idle_groups, is_block_matrix, takes_muon
+from trainyard.plan.width import scales_of
 from trainyard.registry import load_plugin
 from trainyard_plugins.base.boxes import Placement
 from trainyard_plugins.base.mesh import Axis
@@ -34,9 +35,11 @@ def treatment_of(placement: Placement, config: Config, rule: Any, inner: Collect
         rule = rule if takes_muon(group, shape, is_inner and not placement.holds_vectors) else rule.rest
     decays = len(shape) >= 2 and not placement.holds_vectors and not re.search(STACKED_BIAS, name)
     decay = optimizer.weight_decay if decays else 0.0
-    if group is None:
-        return Treatment(rule, 1.0, decay)
-    return Treatment(rule, group.get("lr", optimizer.lr) / optimizer.lr, group.get("weight_decay", decay))
+    rate = 1.0
+    if group is not None:
+        rate, decay = group.get("lr", optimizer.lr) / optimizer.lr, group.get("weight_decay", decay)
+    by_width = scales_of(name, config, isinstance(rule, MatrixRule)).rate
+    return Treatment(rule, rate * by_width, decay / by_width)
 
 
 def refuse_idle_groups(config: Config, placements: Sequence[Placement], ranks: Axis) -> None:

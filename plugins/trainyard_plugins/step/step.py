@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from trainyard.plan import Plan
+from trainyard.plan.schedules import learning_rate
 from trainyard_plugins.optimizers.shards import Scaling
 from trainyard_plugins.state.rank_state import RankState
 from trainyard_plugins.state.slices import OwnedSlice
 from trainyard_plugins.step.scaler import LossScaler
-from trainyard_plugins.step.schedules import learning_rate
 from trainyard_plugins.step.torch_optimizer import TorchOptimizerKernel
 from trainyard_plugins.step.updater import make_updaters
 

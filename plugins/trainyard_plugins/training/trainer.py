@@ -213,7 +213,11 @@ class Trainer:
 
     def is_due(self, every: int, per_epoch: int) -> bool:
         """Says whether the step that has just ended is one of these."""
-        return is_due(self.steps_done, every, per_epoch, self.plan.batch.global_size, len(self.samples))
+        course, size = self.plan.course, self.plan.batch.global_size
+        learned = course.learned_by(self.steps_done, size)
+        return is_due(
+            self.steps_done, every, per_epoch, range(learned - size, learned), course.epoch or len(self.samples)
+        )
 
     def on_any_rank(self, holds: bool) -> bool:
         """Asks between two steps. The wait for the others does not count towards `seconds_alone`."""

@@ -12,7 +12,6 @@ from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.base.boxes import Box
 from trainyard_plugins.base.seeds import derive_seed
-from trainyard_plugins.data.order import batch_indices
 from trainyard_plugins.data.source import BatchSource
 from trainyard_plugins.state.slices import WEIGHT
 from trainyard_plugins.training.trainer import Trainer
@@ -77,7 +76,7 @@ def batches_of_step(trainer: Trainer) -> list[Batch]:
 
 def global_batch(trainer: Trainer, steps_done: int) -> list[Batch]:
     sizes, seed, samples = trainer.plan.batch, trainer.plan.config.train.seed, trainer.samples
-    indices = batch_indices(seed, len(samples), sizes.global_size, steps_done)
+    indices = trainer.source.order.batch(steps_done)
     starts, step_seed = range(0, len(indices), sizes.micro_size), derive_seed(seed, steps_done)
     return [samples.batch(indices[at : at + sizes.micro_size], step_seed) for at in starts]
 

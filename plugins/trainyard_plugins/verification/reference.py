@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainyard.plan import Plan
+from trainyard.plan.width import scales_of
 from trainyard.registry import load_plugin
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.optimizers.rules import Rule
@@ -51,7 +52,7 @@ class PlainRule(torch.optim.Optimizer):
                 weight.copy_(updated)
 
 
-def _plain_groups(plan: Plan, weights: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+def _plain_groups(plan: Plan, weights: Mapping[str, Tensor], takes_muon: bool = False) -> list[dict[str, Any]]:
     """Each has its peak rate under `peak`."""
     asked = plan.config.optimizer
     members, vectors = defaultdict(list), vector_names(plan, weights)
@@ -61,7 +62,8 @@ def _plain_groups(plan: Plan, weights: Mapping[str, Tensor]) -> list[dict[str, A
             if re.search(group["pattern"], name):
                 peak, decay = group.get("lr", peak), group.get("weight_decay", decay)
                 break
-        members[peak, decay].append(weight)
+        by_width = scales_of(name, plan.config, takes_muon).rate
+        members[peak * by_width, decay / by_width].append(weight)
     return [
         {"params": params, "lr": peak, "peak": peak, "weight_decay": decay} for (peak, decay), params in members.items()
     ]
@@ -71,7 +73,8 @@ def _plain_optimizers(plan: Plan, weights: Mapping[str, Tensor], matrices: Seque
     """`matrices` names those that Muon takes."""
     if not matrices:
         return [_plain_optimizer(plan, weights)]
-    muon = PlainMuon(_plain_groups(plan, {name: weights[name] for name in matrices}), plan.config.optimizer.momentum)
+    groups = _plain_groups(plan, {name: weights[name] for name in matrices}, takes_muon=True)
+    muon = PlainMuon(groups, plan.config.optimizer.momentum)
     rest = {name: weight for name, weight in weights.items() if name not in matrices}
     return [muon, _plain_optimizer(plan, rest)] if rest else [muon]
 

@@ -1,5 +1,5 @@
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypedDict
 
 from trainyard.config.keys import LEARNING, OPERATIONAL, KeyInfo, Needs, chosen, key
 
@@ -14,7 +14,8 @@ def _kinds(*kinds: str) -> Needs:
 BUILT_IN = Needs("one of the built-in kinds of data", lambda c: c.data.is_built_in)
 FROM_FILES = _kinds("text", "chat", "tokens", "preference")
 TEMPLATED = _kinds("chat", "preference")
-MIXED = Needs("a list in data.path", lambda c: FROM_FILES.holds(c) and len(c.data.paths) > 1)
+MIXED = Needs("a list in data.path or data.dataset", lambda c: FROM_FILES.holds(c) and len(c.data.entries) > 1)
+STREAMED_TEXT = Needs("data=text, packed", lambda c: c.data.kind == "text" and c.data.may_stream)
 DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset)
 OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
 # What a file may hold that preparation cannot pass on to the model.
@@ -30,6 +31,14 @@ COLUMN_ROLES = {"text": "text", "tokens": "tokens", "chat": "messages", "prefere
 Paths = str | tuple[str, ...] | None
 
 
+_OF_EACH_DATASET = ("dataset", "subset", "revision", "split", "eval_split")
+
+
+class Phase(TypedDict):
+    at: float
+    weights: tuple[float, ...]
+
+
 def _as_tuple(paths: Paths) -> tuple[str, ...]:
     return (paths,) if isinstance(paths, str) else paths or ()
 
@@ -42,9 +51,28 @@ class Data:
         "sample", "The data plugin: sample (embedded), text, chat, tokens, preference, or an installed one.", LEARNING
     )
     # Keys that say where and how the data is stored are operational: a resume compares the tokens themselves.
-    path: Paths = key(None, "A file, a folder or a glob, or a list of them.", OPERATIONAL, FROM_FILES)
+    path: Paths = key(
+        None, "A file, a folder or a glob, or a list of them. Token shards may have URLs.", OPERATIONAL, FROM_FILES
+    )
     weights: tuple[float, ...] = key(
-        (), "Each entry of data.path's share of the samples. Unset: by size.", LEARNING, MIXED, above=0
+        (), "Each source's share of the samples. Unset: by size.", LEARNING, MIXED, at_least=0
+    )
+    phases: tuple[Phase, ...] = field(
+        default=(),
+        hash=False,
+        metadata={
+            "key": KeyInfo(
+                "From a share of the run on, other weights, as in [{at:0.9,weights:[1,5]}].",
+                LEARNING,
+                MIXED,
+                at_least=0,
+            )
+        },
+    )
+    in_place: bool = key(
+        True,
+        "false copies all tokens into rows of one length, and shuffles all sources as one list.",
+        LEARNING,
     )
     column: str | None = key(
         None,
@@ -68,6 +96,13 @@ class Data:
     )
     token_dtype: Literal["uint16", "uint32"] | None = key(
         None, "The type of the tokens in .bin files that have no header or index.", OPERATIONAL, _kinds("tokens")
+    )
+    end_token: int | None = key(
+        None,
+        "The token after each document, in shards with no index. Unset: the tokenizer's, or that of llm.c's header.",
+        OPERATIONAL,
+        Needs("data=tokens, packed", lambda c: c.data.kind == "tokens" and c.data.may_stream),
+        at_least=0,
     )
     seq_len: int = chosen(64, "Tokens in a sequence.", LEARNING, at_least=1)
     overlong: Literal["refuse", "drop", "cut"] = key(
@@ -110,20 +145,34 @@ class Data:
         LEARNING,
         _kinds("preference"),
     )
-    dataset: str | None = key(
+    dataset: Paths = key(
         None,
-        "In place of data.path: a data set's name on the hub, or a folder for `datasets`.",
+        "In place of data.path: a data set's name on the hub or a folder for `datasets`, or a list of them.",
         OPERATIONAL,
         FROM_FILES,
     )
-    subset: str | None = key(None, "The data set's config, if it has several.", OPERATIONAL, DATASET)
-    revision: str | None = key(None, "Its commit, tag or branch on the hub. Unset: main.", OPERATIONAL, DATASET)
-    split: str = key("train", "Its split, or a slice such as train[:10%].", OPERATIONAL, DATASET)
-    eval_split: str | None = key(None, "Its held-out split or slice.", OPERATIONAL, DATASET)
+    subset: Paths = key(
+        None, "Its config. This key and the next three take one value, or one for each.", OPERATIONAL, DATASET
+    )
+    revision: Paths = key(None, "Its commit, tag or branch on the hub. Unset: main.", OPERATIONAL, DATASET)
+    split: str | tuple[str, ...] = key("train", "Its split, or a slice such as train[:10%].", OPERATIONAL, DATASET)
+    eval_split: Paths = key(None, "Its held-out split or slice.", OPERATIONAL, DATASET)
     max_records: int | None = key(
         None, "Read only the first so many records: of each source, in a mixture.", OPERATIONAL, FROM_FILES, at_least=1
     )
-    eval_path: Paths = key(None, "Held-out data, named as in data.path.", OPERATIONAL, FROM_FILES)
+    max_tokens: int | tuple[int, ...] | None = chosen(
+        None,
+        "Stop reading a source after so many tokens: one number, or one for each.",
+        LEARNING,
+        STREAMED_TEXT,
+        at_least=0,
+    )
+    eval_path: Paths = key(
+        None,
+        "Held-out data, named as in data.path. A mixture may have an entry for each source.",
+        OPERATIONAL,
+        FROM_FILES,
+    )
     eval_fraction: float = key(
         0.0, "The share of the records to hold out of training.", LEARNING, BUILT_IN, at_least=0, below=1
     )
@@ -156,6 +205,31 @@ class Data:
     @property
     def paths(self) -> tuple[str, ...]:
         return _as_tuple(self.path)
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return _as_tuple(self.dataset)
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return self.datasets or self.paths
+
+    @property
+    def source_count(self) -> int:
+        """A list of paths with no weights is one source."""
+        return len(self.entries) if self.is_built_in and (self.weights or self.phases or self.datasets) else 1
+
+    def of_source(self, number: int) -> "Data":
+        """Returns the keys with the one value that each has for this source."""
+        values = {name: getattr(self, name) for name in (*_OF_EACH_DATASET, "max_tokens")}
+        own = {name: value[number % len(value)] for name, value in values.items() if value and isinstance(value, tuple)}
+        return replace(self, **own)
+
+    @property
+    def may_stream(self) -> bool:
+        """Says whether the keys let sequences be cut from a stream of tokens, which then needs no rows."""
+        holds_out_rows = self.eval_fraction and not self.isolate_held_out
+        return self.is_built_in and self.in_place and self.packing and not holds_out_rows
 
     @property
     def eval_paths(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ OURS = Needs("the built-in decoder or model=hf, without model._target_", lambda 
 CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.model.is_custom)
 SHAPED = Needs("the built-in decoder without model.path", lambda c: c.model.is_built_in and not c.model.path)
 EXPERTS = Needs("model.experts above 0", lambda c: SHAPED.holds(c) and c.model.experts)
+SCALED = Needs("model.base_width", lambda c: SHAPED.holds(c) and c.model.base_width)
 ROUTED = Needs("the built-in decoder with experts", lambda c: c.model.is_built_in and (c.model.experts or c.model.path))
 FROM_PATH = Needs("model.path", lambda c: c.model.repository)
 WHOLE = Needs("the built-in decoder or model=hf, with lora.rank=0", lambda c: OURS.holds(c) and not c.lora.rank)
@@ -36,6 +37,14 @@ class Model:
     )
     layers: int = key(4, "Decoder blocks.", LEARNING, SHAPED, at_least=1, at_most=10_000)
     hidden: int = key(128, "Width of the residual stream.", LEARNING, SHAPED, at_least=2)
+    base_width: int | None = key(
+        None,
+        "The model.hidden at which the rates were tuned. With it they hold at any width (µP).",
+        LEARNING,
+        SHAPED,
+        at_least=2,
+    )
+    base_head_dim: float | None = chosen(None, "The width of a head in that model.", LEARNING, SCALED, above=0)
     heads: int = key(8, "Attention heads.", LEARNING, SHAPED, at_least=1)
     kv_heads: int = key(4, "Key and value heads, shared among the heads.", LEARNING, SHAPED, at_least=1)
     ffn: int | None = key(None, "Width of the MLP. Unset: 3 * hidden.", LEARNING, SHAPED, at_least=1)

@@ -102,11 +102,23 @@ class Train:
         100,
         "Steps to run. A resume may raise it.",
         LEARNING,
-        Needs("train.epochs unset", lambda c: c.train.epochs is None),
+        Needs("train.epochs and train.tokens unset", lambda c: c.train.epochs is None and c.train.tokens is None),
         at_least=1,
     )
     epochs: float | None = chosen(
-        None, "Passes over the data, in place of train.steps. A resume may raise it.", LEARNING, above=0, at_most=1e6
+        None,
+        "Passes over the data, in place of train.steps. A resume may raise it.",
+        LEARNING,
+        Needs("train.tokens unset", lambda c: c.train.tokens is None),
+        above=0,
+        at_most=1e6,
+    )
+    tokens: float | None = chosen(
+        None,
+        "Tokens to train on, such as 1e11, in place of either. A resume may raise it.",
+        LEARNING,
+        above=0,
+        at_most=1e16,
     )
     seed: int = key(0, "Decides initial weights, sample order and dropout.", LEARNING, at_least=0, below=2**32)
     recompute: bool | Literal["selective"] = chosen(
@@ -147,6 +159,11 @@ class Train:
     callbacks: tuple[str, ...] = key((), "Your own Callback classes, by import path or entry point.", OPERATIONAL)
     init_from: str | None = key(
         None, "A run folder or checkpoint whose model, with its weights, starts a new run.", LEARNING
+    )
+    branch_from: str | None = key(
+        None,
+        "A run or checkpoint that a new run goes on from, with its optimizer, step and place in the data.",
+        LEARNING,
     )
 
 

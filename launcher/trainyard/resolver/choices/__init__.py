@@ -4,10 +4,17 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from trainyard.config.schema import Config
-from trainyard.resolver.choices.batch import batch_options, with_epochs, with_warmup_held, without_uncounted_epochs
+from trainyard.resolver.choices.batch import (
+    batch_options,
+    with_epochs,
+    with_reading_limit,
+    with_warmup_held,
+    without_uncounted_epochs,
+)
+from trainyard.resolver.choices.branch import with_parents_keys
 from trainyard.resolver.choices.earlier import with_runs_own
 from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
-from trainyard.resolver.choices.learning import precision_options, with_adapters, with_optimizer
+from trainyard.resolver.choices.learning import precision_options, with_adapters, with_base_head, with_optimizer
 from trainyard.resolver.choices.parent import with_parents_model
 from trainyard.resolver.choices.saving import with_saves
 from trainyard.resolver.choices.sequences import sequence_options
@@ -15,16 +22,16 @@ from trainyard.resolver.draft import Draft, Underivable, with_choices
 from trainyard.resolver.facts import Facts
 
 Gather = Callable[[Config], Facts]
-_deciding_facts = attrgetter("model", "data", "task", "train.epochs")
+_deciding_facts = attrgetter("model", "data", "task", "train.epochs", "train.init_from")
 
 
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
-    asked, draft = draft.config, with_parents_model(_with_requirements(with_runs_own(draft)))
+    asked, draft = draft.config, with_parents_model(_with_requirements(with_runs_own(with_parents_keys(draft))))
     start = draft.config
     if _deciding_facts(start) != _deciding_facts(asked):
         draft = draft.with_facts(gather(start))
-    draft = with_epochs(with_adapters(draft))
+    draft = with_reading_limit(with_epochs(with_base_head(with_adapters(draft))))
     options = (
         with_warmup_held(sized)
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)

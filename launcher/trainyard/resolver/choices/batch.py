@@ -1,15 +1,19 @@
 """The global batch, and the length of the run."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from trainyard.resolver.choices.earlier import LENGTH_KEYS
 from trainyard.resolver.choices.learning import USUAL_PARAMETERS, has_starting_weights
-from trainyard.resolver.choices.sequences import UNREAD, power_of_two
+from trainyard.resolver.choices.sequences import LONGEST_TEXT, UNREAD, power_of_two
+from trainyard.resolver.course import source_shares
 from trainyard.resolver.draft import Draft, Underivable, divisors, with_choices, with_values
 
 # The most tokens of a step. From scratch they follow OLMo's ladder of sizes, up to Llama's batch.
 TUNING_TOKENS, PAIR_TOKENS, LORA_TOKENS, SCRATCH_TOKENS = 1 << 19, 1 << 17, 1 << 16, 1 << 22
 LADDER_TOKENS, LADDER_PARAMETERS = 327_680, 108e6
+SPARE_TOKENS = 1.1
 USUAL_STEPS = 100  # that a batch should leave to an epoch
 SMALL_BATCH, FEW_STEPS = 8, 16  # a smaller batch is noisy, and is taken only to leave this many steps
 FEWEST_STEPS = 8  # below which GPUs share sequences, in place of each taking its own
@@ -18,7 +22,7 @@ UNCOUNTED = "a first try, as your dataset could not be counted"
 
 
 def with_epochs(draft: Draft) -> Draft:
-    if not (draft.is_open("train.steps") and draft.is_open("train.epochs")):
+    if not all(map(draft.is_open, LENGTH_KEYS)):
         return draft
     if draft.config.data.kind == "sample" and draft.config.data.is_built_in:
         return with_choices(draft, {"train.steps": draft.config.train.steps}, "for the sample text")
@@ -98,6 +102,8 @@ def _wanted(draft: Draft) -> tuple[int, str]:
         return config.batch.default_size, "for the sample text"
     largest = power_of_two(_most_tokens(draft) / config.data.seq_len)
     samples = draft.expected_tokens / config.data.seq_len if draft.samples is None else draft.samples
+    if config.train.tokens:
+        samples = min(samples or math.inf, round(config.train.tokens / config.data.seq_len))
     if not samples and not draft.prepared:  # it is on the hub, or on a volume that is not here
         return largest, UNREAD
     size = max(power_of_two(samples / USUAL_STEPS), min(SMALL_BATCH, power_of_two(samples / FEW_STEPS)))
@@ -106,6 +112,28 @@ def _wanted(draft: Draft) -> tuple[int, str]:
     if size >= largest:
         return largest, "the usual tokens of a step for this kind of run"
     return size, f"for {samples:,} sequences"
+
+
+def with_reading_limit(draft: Draft) -> Draft:
+    """A data set on the hub may be a thousand times what the run needs, so it is read only so far."""
+    config, data = draft.config, draft.config.data
+    if not (config.has_effect("data.max_tokens") and draft.facts.data.is_on_hub) or draft.facts.run.plan:
+        return draft
+    if config.train.tokens:
+        tokens = config.train.tokens
+    elif config.train.epochs is None:
+        sequence = LONGEST_TEXT if draft.is_open("data.seq_len") else data.seq_len
+        tokens = config.train.steps * (
+            config.batch.global_size * sequence if config.batch.global_size else SCRATCH_TOKENS
+        )
+    else:
+        return draft
+    with suppress(Underivable):
+        # With no weights, each source's share goes by its size, which only reading it whole would tell.
+        shares = source_shares(data, [1.0] if data.source_count == 1 else [0.0] * data.source_count)
+        limits = tuple(math.ceil(SPARE_TOKENS * tokens * share) for share in shares)
+        return with_choices(draft, {"data.max_tokens": limits}, "what the run needs, and a tenth more")
+    return draft
 
 
 def _most_tokens(draft: Draft) -> float:

@@ -8,7 +8,8 @@ from trainyard.migrations import FIXED_DEFAULTS, FIXED_SEQ_LEN
 from trainyard.resolver.choices.parent import INHERITED_KEYS
 from trainyard.resolver.draft import Draft, with_choices
 
-RUNS_OWN = "the run's own"
+RUNS_OWN, PARENTS = "the run's own", "as in train.branch_from"
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 _LEARNED = [name for name in CHOSEN_KEYS if KEYS[name].info.role is LEARNING]
 # These are never chosen, and still a resume need not repeat them.
 _CARRIED = (*FIXED_DEFAULTS, "checkpoint.keep_every")
@@ -18,13 +19,13 @@ _HARDWARE_KEYS = ("cluster.gpu", "check.device_memory_gib")
 def with_runs_own(draft: Draft) -> Draft:
     run, batch = draft.facts.run, draft.config.batch
     if run.plan:
-        values, reason = _stored_values(run.plan) | _own_commit(draft), RUNS_OWN
+        values, reason = _stored_values(run.plan) | _own_commit(draft), PARENTS if run.branch else RUNS_OWN
     elif run.has_fixed_defaults:
         values, reason = _fixed_defaults(draft), "as in the sweep's other points"
     else:
         return draft
-    if not (draft.is_open("train.steps") and draft.is_open("train.epochs")):  # each stands for the other
-        values = {name: value for name, value in values.items() if name not in ("train.steps", "train.epochs")}
+    if not all(map(draft.is_open, LENGTH_KEYS)):  # each stands for the others
+        values = {name: value for name, value in values.items() if name not in LENGTH_KEYS}
     if (batch.micro_size and batch.accumulation) or not draft.is_open("batch.default_size"):
         del values["batch.global_size"]
     return with_choices(draft, values, reason)

@@ -76,7 +76,7 @@ def with_optimizer(draft: Draft) -> Draft:
         return with_choices(draft, plain, "a first try, as no rule covers this optimizer")
     if config.model.is_custom:
         return with_choices(draft, plain, "a first try, as no rule covers a model of your own")
-    parameters = draft.known_shape.parameters if draft.known_shape else USUAL_PARAMETERS
+    parameters = _tuned_parameters(draft)
     if config.data.kind == "sample" and parameters < TOY_PARAMETERS and not has_starting_weights(draft):
         return with_choices(draft, plain, "for a toy on the sample text")
     values, reason = _for_adamw(draft, parameters)  # Muon scales its step to the size of AdamW's
@@ -85,7 +85,28 @@ def with_optimizer(draft: Draft) -> Draft:
         values["optimizer.weight_decay"] = round(LION_FACTOR * values["optimizer.weight_decay"], 6)
         values["optimizer.betas"] = (0.9, 0.99)
     values["optimizer.lr"] = float(f"{values['optimizer.lr']:.2g}")
-    return with_choices(draft, values, f"for {reason} at this model's size")
+    size = "model.base_width" if config.has_effect("model.base_head_dim") else "this model's size"
+    return with_choices(draft, values, f"for {reason} at {size}")
+
+
+def _tuned_parameters(draft: Draft) -> float:
+    """Under µP the rate is that of the base width, whatever the width is."""
+    shape, model = draft.known_shape, draft.config.model
+    if shape is None:
+        return USUAL_PARAMETERS
+    if not (model.base_width and draft.config.has_effect("model.base_width")):
+        return shape.parameters
+    share, embeddings = model.base_width / shape.hidden, shape.embedding_parameters * (1 if shape.tied else 2)
+    return share**2 * shape.layers * (shape.block_parameters - shape.block_vectors) + share * embeddings
+
+
+def with_base_head(draft: Draft) -> Draft:
+    model = draft.config.model
+    if not (model.base_width and draft.config.has_effect("model.base_width")):
+        return draft
+    if "model.heads" in draft.validated.given:
+        return with_choices(draft, {"model.base_head_dim": model.hidden / model.heads}, "a wider model has more heads")
+    return with_choices(draft, {"model.base_head_dim": model.base_width / model.heads}, "the number of heads stays")
 
 
 def _for_adamw(draft: Draft, parameters: float) -> tuple[dict[str, Any], str]:

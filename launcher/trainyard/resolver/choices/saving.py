@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from trainyard.resolver.draft import Draft, Underivable, with_choices
-from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, surely_fits
+from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, room_for_checkpoints, surely_fits
 from trainyard.resolver.job_needs import training_seconds
 
 EVALS_FOR_PATIENCE = 4
@@ -30,11 +30,10 @@ def _within_disk(draft: Draft) -> Draft:
     run = draft.facts.run
     if run.problem or not (draft.runs_here or draft.facts.launching) or "disk-space" in draft.config.check.waive:
         return draft
-    if surely_fits(draft, run.free_bytes):
+    room = room_for_checkpoints(draft)
+    if surely_fits(draft, room):
         return draft
     fewer = with_choices(draft, {"checkpoint.keep": 1}, "the disk has no room for more")
     last_only = with_choices(fewer, {"checkpoint.every": 0, "checkpoint.minutes": 0.0}, NO_ROOM)
     size = checkpoint_size(draft)
-    return next(
-        (each for each in (draft, fewer, last_only) if checkpoints_to_come(each) * size <= run.free_bytes), draft
-    )
+    return next((each for each in (draft, fewer, last_only) if checkpoints_to_come(each) * size <= room), draft)

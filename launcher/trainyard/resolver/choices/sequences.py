@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainyard.plan.data import Lengths
 from trainyard.plan.data_files import file_format
-from trainyard.resolver.choices.earlier import RUNS_OWN
+from trainyard.resolver.choices.earlier import PARENTS, RUNS_OWN
 from trainyard.resolver.draft import Draft, Underivable, with_choices
 
 UNIT = 64  # every usual cp, tp and kernel divides it
@@ -18,7 +18,7 @@ MEASURED_TEXT_BYTES = 64 << 20  # more than this fills the longest sequences any
 
 def awaits_lengths(draft: Draft) -> bool:
     """Says whether data.seq_len is only a guess, which measuring the records will settle."""
-    return draft.validated.chosen.get("data.seq_len") not in (None, RUNS_OWN) and _is_unmeasured(draft)
+    return draft.validated.chosen.get("data.seq_len") not in (None, RUNS_OWN, PARENTS) and _is_unmeasured(draft)
 
 
 def _is_unmeasured(draft: Draft) -> bool:

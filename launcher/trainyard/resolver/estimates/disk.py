@@ -6,12 +6,32 @@ from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step_seconds
 from trainyard.resolver.estimates.state import checkpoint_bytes
 from trainyard.resolver.estimates.workload import moment_count
+from trainyard.resolver.facts.timing import WORD_BYTES
 
 
 def checkpoint_size(draft: Draft) -> int:
     draft.require("optimizer.kind")
     trained = draft.adapter_parameters or draft.shape.parameters - draft.shape.counted_frozen
     return checkpoint_bytes(trained, moment_count(draft))
+
+
+def cache_bytes_to_come(draft: Draft) -> int:
+    data, found = draft.config.data, draft.facts.data
+    if found.prepared or found.shards or not found.cache_folder:
+        return 0
+    tokens = draft.expected_tokens
+    if data.max_tokens is not None and draft.config.has_effect("data.max_tokens"):
+        limit = sum(data.of_source(number).max_tokens for number in range(data.source_count))  # type: ignore[misc]
+        tokens = min(tokens or limit, limit)
+    elif data.max_records:  # of unknown length
+        return 0
+    return max(0, int(WORD_BYTES * tokens) - found.cached_bytes)
+
+
+def room_for_checkpoints(draft: Draft) -> int:
+    run = draft.facts.run
+    shares_disk = run.device is not None and run.device == draft.facts.data.cache_device
+    return max(0, run.free_bytes - (cache_bytes_to_come(draft) if shares_disk else 0))
 
 
 def steps_between_saves(draft: Draft) -> int:

@@ -39,7 +39,7 @@ def run_time(draft: Draft) -> RunTime:
         raise Underivable
     work, price = Workload.of(draft), draft.config.cluster.gpu_hour_price
     step = hardware.step_time(work)
-    total = (draft.steps + _reference_steps(draft, work)) * step.total
+    total = (draft.steps - draft.origin.first_step + _reference_steps(draft, work)) * step.total
     gpu_hours = total * draft.world_size / 3600 if work.on_gpu else 0.0
     likely = WITH_EXPERTS_RANGE if work.shape.experts else UNMEASURED_RANGE
     if hardware.calibration:

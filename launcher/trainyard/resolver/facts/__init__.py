@@ -16,6 +16,7 @@ from trainyard.plan import least_vocab
 from trainyard.plan.adapter import PeftAdapter, gather_adapter
 from trainyard.plan.data import DataFacts, gather_data
 from trainyard.plan.survey import Survey
+from trainyard.resolver.facts.branch import gather_branch, with_branch
 from trainyard.resolver.facts.earlier import RunFacts, gather_run
 from trainyard.resolver.facts.own_code import OwnData, gather_own_data, gather_requirements
 from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
@@ -66,6 +67,8 @@ class Gatherer:
         run = self._once(gather_run, config.run.dir)
         if store := config.checkpoint.store:
             run = with_store(run, self._once(gather_store, store))
+        if config.train.branch_from and not run.plan:
+            run = with_branch(run, self._once(gather_branch, config.train.branch_from))
         own = run.own_data(config.data)
         data = self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder, own)
         survey = None

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from trainyard.runs.checkpoints import (
     verify_files,
 )
 from trainyard.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder
-from trainyard.storage import is_url, read_json, read_json_if_intact
+from trainyard.runs.skips import batch_number
+from trainyard.storage import as_stored, is_url, read_json, read_json_if_intact
 
 VERIFIED_BYTES = 64 << 20  # the ranks share the reading of a larger checkpoint
 _FOR_A_BUCKET = "If it is a bucket, name its URL in checkpoint.store."
@@ -31,11 +32,16 @@ class RunFacts:
     problem: str | None = None
     holds_run: bool = False  # one that has the problem
     free_bytes: int = 0
+    device: int | None = None  # of its disk
     saved_step: int = 0  # of the newest checkpoint; 0 if there is nothing to resume
     learning: dict[str, Any] = field(default_factory=dict)  # of the earlier Plan
     earlier_cache_name: str | None = None  # of its tokens, if an earlier version's rules prepared them
     plan: dict[str, Any] = field(default_factory=dict)  # as stored
     folder: str | None = None  # that has the newest checkpoint: the run's own, or a mirror of its store
+    next_batch: int = 0  # the number of the global batch after `saved_step`
+    updates: int = 0
+    branch: dict[str, Any] | None = None  # for one that is still to begin. The other fields then describe its parent
+    branch_problem: str | None = None
     store_problem: str | None = None
     run_id: str | None = None
     has_fixed_defaults: bool = False  # the run, or the sweep that it belongs to, began before unset keys were chosen
@@ -43,7 +49,9 @@ class RunFacts:
     def own_data(self, data: Data) -> RunsOwnData:
         """A branch that has moved since changes nothing for the run."""
         stored, prepared = self.plan.get("config", {}), self.plan.get("data") or {}
-        is_same = (stored.get("data.dataset"), stored.get("data.revision")) == (data.dataset, data.revision)
+        is_same = (stored.get("data.dataset"), stored.get("data.revision")) == tuple(
+            map(as_stored, (data.dataset, data.revision))
+        )
         return RunsOwnData(self.earlier_cache_name, prepared.get("revision") if is_same else None)
 
 
@@ -68,25 +76,31 @@ def gather_run(directory: str | None) -> RunFacts:
         step = None if directory is None else newest_step(folder.checkpoints)
         if step is None:
             in_fixed_sweep = directory is not None and _is_of_sweep_with_fixed_defaults(folder.path)
-            return RunFacts(free_bytes=free_bytes, has_fixed_defaults=in_fixed_sweep)
-        stored = read_json(folder.plan)
-        plan = migrated_plan(stored)
-        if not unnamed_checkpoints(folder.checkpoints):
-            _require_one_intact([saved.path for saved in reversed(list_checkpoints(folder.checkpoints))])
-        return RunFacts(
-            free_bytes=free_bytes,
-            saved_step=step,
-            folder=directory,
-            run_id=plan.get("run_id"),
-            learning=plan["learning"],
-            earlier_cache_name=earlier_format_name(plan),
-            plan=plan,
-            has_fixed_defaults="chosen" not in stored,
-        )
-    except (OSError, RuntimeError, ValueError, KeyError) as error:
+            return RunFacts(free_bytes=free_bytes, device=existing.stat().st_dev, has_fixed_defaults=in_fixed_sweep)
+        unnamed = unnamed_checkpoints(folder.checkpoints)
+        manifest = read_manifest(unnamed[-1].path) if unnamed else _newest_intact(folder.checkpoints)
+        return replace(facts_of(folder, manifest), free_bytes=free_bytes, saved_step=step, folder=directory)
+    except (OSError, RuntimeError, ValueError, KeyError, Damaged) as error:
         return RunFacts(problem=f"The run folder cannot be read: {str(error)[:300]}.", holds_run=True)
     except Refused as error:
         return RunFacts(problem=str(error), holds_run=True)
+
+
+def facts_of(folder: RunFolder, manifest: dict[str, Any]) -> RunFacts:
+    """Describes a run as of one of its checkpoints."""
+    stored, progress = read_json(folder.plan), manifest["progress"]
+    plan, step = migrated_plan(stored), progress["step"]
+    return RunFacts(
+        saved_step=step,
+        next_batch=batch_number(step - 1, progress.get("skipped_batches", ())) + 1 if step else 0,
+        updates=progress.get("updates", step),
+        folder=str(folder.path),
+        run_id=plan.get("run_id"),
+        learning=plan["learning"],
+        earlier_cache_name=earlier_format_name(plan),
+        plan=plan,
+        has_fixed_defaults="chosen" not in stored,
+    )
 
 
 def _is_of_sweep_with_fixed_defaults(path: Path) -> bool:
@@ -104,12 +118,11 @@ def verified_manifest(checkpoint: Path) -> dict[str, Any]:
     return manifest
 
 
-def _require_one_intact(checkpoints: list[Path]) -> None:
+def _newest_intact(root: Path) -> dict[str, Any]:
     damage = []
-    for checkpoint in checkpoints:
+    for saved in reversed(list_checkpoints(root)):
         try:
-            verified_manifest(checkpoint)
-            return
+            return verified_manifest(saved.path)
         except Damaged as error:
             damage.append(str(error))
     raise Refused(f"{' '.join(damage)} No whole checkpoint is left. Restore one, if you can.")

@@ -11,9 +11,9 @@ from typing import Any
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused, did_you_mean
 from trainyard.host.cores import usable_cores
-from trainyard.plan.data import TRAIN_ROWS, PreparedData
+from trainyard.plan.data import SUMMARY, TRAIN_ROWS, PreparedData
 from trainyard.resolver.estimates.constants import FITTED, Constants
-from trainyard.storage import cache_root, read_json, write_json
+from trainyard.storage import cache_root, read_json, read_json_if_intact, write_json
 
 SAMPLED_TOKENS, FEWEST_ROWS = 1 << 18, 16
 WORD_BYTES = 4
@@ -41,7 +41,9 @@ class TimingFacts:
 def gather_timing(calibration: str | None, data: Data, prepared: PreparedData | None) -> TimingFacts:
     facts = TimingFacts(cores=usable_cores())
     if prepared and data.kind != "sample":  # which only stands in for the user's data
-        facts = replace(facts, document_lengths=Counter(_lengths(Path(prepared.folder, TRAIN_ROWS), data.seq_len)))
+        rows = Path(prepared.folder, TRAIN_ROWS)
+        lengths = _lengths(rows, data.seq_len) if rows.exists() else _cut_lengths(rows.parent, data.seq_len)
+        facts = replace(facts, document_lengths=Counter(lengths))
     try:
         return replace(facts, calibrations=read_calibrations(calibration_file(calibration)))
     except Refused as error:
@@ -64,6 +66,17 @@ def _lengths(rows: Path, seq_len: int) -> Iterator[int]:
                 yield from (end - start for start, end in pairwise([*starts, seq_len]))
     except OSError:  # the run, which must read them, says why
         return
+
+
+def _cut_lengths(folder: Path, seq_len: int) -> Iterator[int]:
+    """Cuts a sample of a stream's documents as its sequences do."""
+    room = seq_len
+    for length in (read_json_if_intact(folder / SUMMARY) or {}).get("document_lengths", ()):
+        length = min(length, SAMPLED_TOKENS)
+        while length:
+            part = min(length, room)
+            yield part
+            length, room = length - part, room - part or seq_len
 
 
 def calibration_file(named: str | None) -> Path:

@@ -3,6 +3,7 @@
 from trainyard.kubernetes import rules as kubernetes
 from trainyard.resolver.rules import (
     batch,
+    branch,
     cluster,
     context,
     data,
@@ -14,6 +15,7 @@ from trainyard.resolver.rules import (
     keys,
     layout,
     machine,
+    mixture,
     model,
     moments,
     optimizer,
@@ -31,7 +33,7 @@ from trainyard.resolver.rules.rule import rules_in
 
 TOPICS = (
     keys, machine, cluster, kubernetes, model, tuning, splitting, layout, context, batch, precision, fp8, optimizer,
-    moments, hardware, speed, escape_hatch, data, held_out, records, preference, training, starting_weights, resume,
-    estimates,
+    moments, hardware, speed, escape_hatch, data, mixture, held_out, records, preference, training, starting_weights,
+    resume, branch, estimates,
 )  # fmt: skip
 RULES = rules_in(*TOPICS)

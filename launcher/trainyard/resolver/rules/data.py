@@ -11,10 +11,12 @@ from trainyard.host.hub import TOKENIZER_FILES
 from trainyard.plan.data import FORMAT_3, Notice
 from trainyard.plan.data_files import COMPRESSED, file_format
 from trainyard.resolver.draft import Draft
+from trainyard.resolver.estimates.disk import cache_bytes_to_come
 from trainyard.resolver.findings import ERROR, NOTE, WARNING, Changes, Problem
-from trainyard.resolver.rules.records import ALLOWED_BY, unless_allowed
+from trainyard.resolver.rules.records import ALLOWED_BY, noticed, unless_allowed
 from trainyard.resolver.rules.rule import rule
 from trainyard.resolver.submitter import is_remote
+from trainyard.units import format_bytes
 from trainyard.versions import install_command
 
 
@@ -91,12 +93,35 @@ def records_unread(draft: Draft) -> Iterator[Problem]:
         yield Problem("Not checked: the records, and their tokens. `trainyard data` with these settings does that.")
 
 
-@rule("data-weights", keys=("data.path", "data.weights"))
-def data_weights(draft: Draft) -> Iterator[Problem]:
-    """A mixture has one weight for each entry of data.path."""
-    data = draft.config.data
-    if draft.facts.data.files and data.paths and data.weights and len(data.weights) != len(data.paths):
-        yield Problem(f"There are {len(data.weights)} weight(s) for {len(data.paths)} path(s). Give one for each path.")
+@rule("cache-space", keys=("data.cache_dir",), waivable=True)
+def cache_space(draft: Draft) -> Iterator[Problem]:
+    """A token takes four bytes in the cache, which may share its disk with the checkpoints. Shards take none."""
+    free, needed = draft.facts.data.cache_free_bytes, cache_bytes_to_come(draft)
+    if free is not None and needed > free and (draft.runs_here or draft.facts.launching):
+        yield Problem(
+            f"The tokens will take about {format_bytes(needed)}, going by the size of the files, and the cache's disk "
+            f"has {format_bytes(free)} free. Free some space, or name a folder on another disk in data.cache_dir."
+        )
+
+
+@rule("shards-unchanged", keys=("data.path",), waivable=True)
+def shards_unchanged(draft: Draft) -> Iterator[Problem]:
+    """Large shards are compared by samples. So one that was written to since the run saw it may have changed."""
+    before = (draft.facts.run.plan.get("data") or {}).get("stamps", {})
+    now = draft.prepared.stamps if draft.prepared else {}
+    touched = [name for name in now if before.get(name, now[name]) != now[name]]
+    if touched and draft.prepared and draft.prepared.digest == draft.facts.run.learning.get("data.path"):
+        yield Problem(
+            f"{len(touched)} shard(s) have been written to or replaced since the run saw them, such as {touched[0]}. "
+            "Put the run's own back, unless you know that these are copies."
+        )
+
+
+@rule("end-token", keys=("data.end_token",), severity=WARNING)
+def end_token(draft: Draft) -> Iterator[Problem]:
+    """In a shard with no index, a document ends at the end token. Without one, attention reaches across documents."""
+    for _, first in noticed(draft, Notice.NO_END_TOKEN):
+        yield Problem(f"No end of a document was found in {first}. Name the token that ends one in data.end_token.")
 
 
 @rule("data-format", keys=("data.kind", "data.path"))
@@ -147,7 +172,8 @@ def data_option_unused(draft: Draft) -> Iterator[Problem]:
         "data.fields": formats <= {"npy", "bin"} or (formats == {"text"} and config.data.kind == "text"),
         "data.encoding": formats <= {"npy", "bin", "parquet", "arrow"},
         "data.quoted": formats.isdisjoint({"csv", "tsv"}),
-        "data.token_dtype": "bin" not in formats,
+        "data.token_dtype": formats.isdisjoint({"bin", "npy"}),
+        "data.end_token": not found.shards,
     }
     for name, is_unused in unused.items():
         if formats and is_unused and config[name] not in (None, {}) and config.has_effect(name):
@@ -193,10 +219,11 @@ def tokens_fit_vocab(draft: Draft) -> Iterator[Problem]:
         return
     largest = max(counts.largest_token for counts in draft.facts.data.counts)
     if largest >= draft.shape.vocab:
+        is_largest = not (draft.prepared and draft.prepared.stamps)  # or only samples of the shards were read
         yield Problem(
             f"The data holds token {largest}, and the model's vocabulary has {draft.shape.vocab}. "
             "Name the tokenizer that made it in data.tokenizer, or use a model with a larger vocabulary.",
-            [] if draft.config.model.path else [{"model.vocab": largest + 1}],
+            [{"model.vocab": largest + 1}] if is_largest and not draft.config.model.path else [],
         )
 
 

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice, takewhile
 
 from trainyard.errors import did_you_mean, nearest
 from trainyard.resolver.draft import Draft, with_values
-from trainyard.resolver.estimates.disk import checkpoint_size, checkpoints_to_come, steps_between_saves, surely_fits
+from trainyard.resolver.estimates.disk import (
+    checkpoint_size,
+    checkpoints_to_come,
+    room_for_checkpoints,
+    steps_between_saves,
+    surely_fits,
+)
 from trainyard.resolver.estimates.memory import COMFORTABLE, device_memory, host_memory
 from trainyard.resolver.estimates.room import device_room, host_room
 from trainyard.resolver.estimates.run_time import run_time
@@ -140,9 +147,11 @@ def host_memory_suffices(draft: Draft) -> Iterator[Problem]:
 def disk_space(draft: Draft) -> Iterator[Problem]:
     """A checkpoint holds fp32 weights and moments. The oldest is removed only once the newest is whole."""
     is_here = draft.runs_here or draft.facts.launching
-    if is_here and surely_fits(draft, COMFORTABLE * draft.facts.run.free_bytes):
+    run = replace(draft.facts.run, free_bytes=room_for_checkpoints(draft))
+    if is_here and surely_fits(draft, COMFORTABLE * run.free_bytes):
         return
-    run, size, count = draft.facts.run, checkpoint_size(draft), checkpoints_to_come(draft)
+    size, count = checkpoint_size(draft), checkpoints_to_come(draft)
+    beside = " beside the tokens" if run.free_bytes < draft.facts.run.free_bytes else ""
     need = f"{format_bytes(count * size)} for {count} checkpoint{'s at once' if count > 1 else ''}"
     if run.problem or count <= 0:
         return
@@ -152,7 +161,7 @@ def disk_space(draft: Draft) -> Iterator[Problem]:
         room_for = int(COMFORTABLE * run.free_bytes) // size
         fixes: list[Changes] = [{"checkpoint.keep": room_for - 1}] if room_for > 1 else [{"checkpoint.every": 0}]
         yield Problem(
-            f"The run needs {need}, and its disk has {format_bytes(run.free_bytes)} free. "
+            f"The run needs {need}, and its disk has {format_bytes(run.free_bytes)} free{beside}. "
             "Free some space, or choose another run.dir.",
             fixes if room_for else [],
             severity=ERROR if count * size > run.free_bytes else WARNING,

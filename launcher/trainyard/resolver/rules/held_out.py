@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice
 from trainyard.plan.splits import TRAIN, named_splits
 from trainyard.resolver.draft import Draft
@@ -11,6 +12,10 @@ from trainyard.resolver.rules.records import noticed
 from trainyard.resolver.rules.rule import rule
 
 
+def _has_split_twice(data: Data) -> bool:
+    return any(one.split == one.eval_split for one in map(data.of_source, range(data.source_count)))
+
+
 @rule("held-out-data", keys=("data.eval_path", "data.eval_fraction"))
 def held_out_data(draft: Draft) -> Iterator[Problem]:
     """Held-out data comes from files of its own or from a share of the training data, and fills a sequence."""
@@ -18,7 +23,7 @@ def held_out_data(draft: Draft) -> Iterator[Problem]:
     prepared = found.prepared
     if found.held_out_problem:
         yield Problem(found.held_out_problem, keys=("data.eval_path",))
-    elif data.dataset and data.eval_split and (data.eval_paths or data.eval_fraction or data.eval_split == data.split):
+    elif data.dataset and data.eval_split and (data.eval_paths or data.eval_fraction or _has_split_twice(data)):
         yield Problem(
             "data.eval_split must differ from data.split, and be the only key that names held-out data.",
             [{"data.eval_fraction": 0}],

@@ -72,3 +72,12 @@ def muon_has_matrices(draft: Draft) -> Iterator[Problem]:
             "No trained matrix is left for Muon.",
             [{"~optimizer.groups": None}, {"optimizer": "adamw", "~optimizer.kind": None}],
         )
+
+
+@rule("base-width", keys=("model.base_width", "optimizer.kind"))
+def base_width(draft: Draft) -> Iterator[Problem]:
+    """How a rate must change with the width depends on the optimizer. It is known for AdamW, Lion and Muon."""
+    optimizer = draft.config.optimizer
+    is_known = optimizer.kind in ("adamw", "lion", "muon") and not optimizer._target_
+    if draft.config.has_effect("model.base_head_dim") and not is_known:
+        yield Problem("model.base_width needs optimizer=adamw, lion or muon.", [{"~model.base_width": None}])

@@ -8,6 +8,7 @@ from trainyard.config.schema import KEYS
 from trainyard.migrations import misreading
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import NOTE, Changes, Problem
+from trainyard.resolver.rules.branch import may_differ_in_a_branch
 from trainyard.resolver.rules.rule import rule
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import other_model
@@ -83,6 +84,9 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     was = {name: earlier.get(name, KEYS[name].default) for name in draft.learning if name != "train.steps"}
     changed = {name: old for name, old in was.items() if draft.learning[name] != as_stored(old)}
     changed = {name: old for name, old in changed.items() if not _has_only_moved(draft, name)}
+    fixed = {name: old for name, old in changed.items() if not may_differ_in_a_branch(draft, name)}
+    if draft.facts.run.branch:
+        changed = fixed
     if not changed:
         return
     hidden = [name for name, old in changed.items() if name == "data.path" or str(old).startswith("sha256:")]
@@ -92,6 +96,15 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
         else f"{name} was {format_value(old)}"
         for name, old in changed.items()
     ]  # fmt: skip
+    restore = {name: old for name, old in changed.items() if name not in hidden}
+    if draft.facts.run.branch:
+        yield Problem(
+            f"A branch cannot go on with these settings: {'; '.join(causes)}. It may change the rate, the schedule, "
+            "the mixture, the batch and the length. For more, name its weights in train.init_from.",
+            [restore] if restore else [],
+            keys=("train.branch_from", *changed),
+        )
+        return
     is_here = draft.facts.run.folder == draft.config.run.dir
     directory = draft.validated.shown("run.dir" if is_here else "checkpoint.store")
     anew = {"run.dir": None, "train.init_from": directory}
@@ -100,10 +113,13 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
         anew["checkpoint.store"] = f"{draft.validated.shown('checkpoint.store').rstrip('/')}-2"
         new_places += " checkpoint.store=NEW_URL"
     same_model = not any(name.startswith("model.") and name != "model.dropout" for name in changed)
-    restore = {name: old for name, old in changed.items() if name not in hidden}
     from_weights = f"{new_places} train.init_from={format_value(directory)}"
     message = f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}."
     way_out = f"Go back to those or, to start a new run from its weights, set {from_weights}"
+    if not fixed:
+        as_branch = f"{new_places} train.branch_from={format_value(directory)}"
+        way_out = f"Go back to those or, to go on with them in a branch that keeps all else, set {as_branch}"
+        anew = {name.replace("init_from", "branch_from"): value for name, value in anew.items()}
     cache_name = draft.facts.run.earlier_cache_name
     if cache_name and "data.path" in changed:
         misread = misreading(draft.facts.run.plan["data"], draft.config.data.kind)
@@ -132,13 +148,17 @@ def _changed_files(draft: Draft) -> str:
 def resume_steps(draft: Draft) -> Iterator[Problem]:
     """A resume cannot go back. More steps stretch a decaying schedule, so the rate rises again."""
     saved, planned = draft.facts.run.saved_step, draft.facts.run.learning.get("train.steps")
+    if draft.facts.run.branch:  # which has rules of its own
+        return
     if draft.steps < saved:
         yield Problem(
             f"This run is at step {saved} already, past {draft.steps}.",
-            [{"train.steps": saved}, {"train.steps": saved, "train.epochs": None}],
+            [{"train.steps": saved}, {"train.steps": saved, "train.epochs": None, "train.tokens": None}],
         )
     elif saved and planned != draft.steps and draft.config.schedule.kind != "constant":
         yield Problem(
             f"From step {saved} on, the learning rate follows the schedule of a run of {draft.steps} steps.",
             severity=NOTE,
         )
+    if saved and planned != draft.steps and draft.config.data.phases:
+        yield Problem(f"From step {saved} on, the phases are those of a run of {draft.steps} steps.", severity=NOTE)

@@ -75,6 +75,10 @@ def epochs(draft: Draft) -> Iterator[Problem]:
     """The steps of a run by epochs follow from the number of sequences, which preparing the data gives."""
     data = draft.config.data
     own = draft.facts.own_data
+    if draft.config.train.tokens:
+        if not data.is_built_in:
+            yield Problem("The tokens of your own dataset cannot be counted. Set train.steps.", keys=("train.tokens",))
+        return
     if own and own.problem and draft.config.train.epochs is None:
         yield Problem(
             f"{own.problem} So the length of an epoch is not known, and the run takes {draft.steps:,} steps. "

@@ -78,7 +78,11 @@ def started(words: np.ndarray) -> np.ndarray:
 
 def _texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
     special = SpecialTokens(tokenizer)
+    for batch in text_batches(special, records, counts):
+        yield from (Segment(words, divisible=True) for words in text_words(tokenizer, special, batch))
 
+
+def text_batches(special: SpecialTokens, records: Iterable[Record], counts: RecordCounts) -> Iterator[list[Part]]:
     def noticed_parts(value: Any, notices: Notices) -> Iterator[Part]:
         for part in parts(value):
             token = special.first_in(part.content)
@@ -96,16 +100,19 @@ def _texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts
             return []
         return [Part(text, True, True)] if len(text) <= PASSAGE_CHARACTERS else passages(io.StringIO(text))
 
+    return tokenizer_batches(converted(noticed_parts, records, counts))
+
+
+def text_words(tokenizer: Tokenizer, special: SpecialTokens, batch: Sequence[Part]) -> Iterator[np.ndarray]:
     opening, closing, nothing = (np.array(ids, WORD) for ids in (tokenizer.opening, tokenizer.closing, []))
-    for batch in tokenizer_batches(converted(noticed_parts, records, counts)):
-        for part, tokens in zip(batch, tokenizer.encode([part.content for part in batch]), strict=True):
-            # Text that was rendered beforehand has these tokens already.
-            opens = part.first and len(opening) and tokens[: len(opening)].tolist() != tokenizer.opening
-            closes = part.last and not (special.end and part.content.rstrip().endswith(special.end))
-            words = np.concatenate([opening if opens else nothing, tokens, closing if closes else nothing])
-            if len(words):
-                words |= COUNTED
-                yield Segment(started(words) if part.first else words, divisible=True)
+    for part, tokens in zip(batch, tokenizer.encode([part.content for part in batch]), strict=True):
+        # Text that was rendered beforehand has these tokens already.
+        opens = part.first and len(opening) and tokens[: len(opening)].tolist() != tokenizer.opening
+        closes = part.last and not (special.end and part.content.rstrip().endswith(special.end))
+        words = np.concatenate([opening if opens else nothing, tokens, closing if closes else nothing])
+        if len(words):
+            words |= COUNTED
+            yield started(words) if part.first else words
 
 
 class Conversations:

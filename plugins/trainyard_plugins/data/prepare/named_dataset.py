@@ -27,12 +27,13 @@ _UNCOUNTED = 1 << 60
 
 
 class NamedDataset:
-    def __init__(self, data: Data, facts: DataFacts) -> None:
-        self.data, self.facts, self.name = data, facts, data.dataset or ""
+    def __init__(self, data: Data, facts: DataFacts, commit: str | None) -> None:
+        """`data` names one data set."""
+        self.data, self.facts, self.name, self.commit = data, facts, data.datasets[0], commit
         self.folder = Path(self.name).expanduser().absolute()
-        if self.folder.is_dir() and data.revision:
+        if self.folder.is_dir() and data.revision and not facts.commit:
             raise Refused(f"{self.name} is a folder, which has no revisions. Unset data.revision.")
-        if is_saved_dataset(self.folder) and data.subset:
+        if is_saved_dataset(self.folder) and self._subset:
             raise Refused(f"save_to_disk wrote {self.name}, so it has no subsets. Unset data.subset.")
 
     def records(self, split: str) -> Iterator[Record]:
@@ -47,29 +48,32 @@ class NamedDataset:
             parts = asked.to_absolute(sizes)
         return (record for part in parts for record in self._between(files[part.splitname], part.from_, part.to))
 
-    def _read(self, files: list[Path]) -> Iterator[tuple[int, Record]]:
-        return numbered(record for file in files for record in read_records(file, self.data, lambda _: None))
+    def _read(self, files: list[str]) -> Iterator[tuple[int, Record]]:
+        """Fetches each file only when its turn comes."""
+        held_out = {file.resolve() for file in self.facts.held_out_files}
+        wanted = (file for file in map(self._here, files) if file.resolve() not in held_out)
+        return numbered(record for file in wanted for record in read_records(file, self.data, lambda _: None))
 
-    def _count(self, files: list[Path]) -> int:
+    def _count(self, files: list[str]) -> int:
         return max((number + 1 for number, _ in self._read(files)), default=0)
 
-    def _between(self, files: list[Path], first: int, end: int) -> Iterator[Record]:
+    def _between(self, files: list[str], first: int, end: int) -> Iterator[Record]:
         for number, record in self._read(files):
             if number >= end:
                 return
             if number >= first:
                 yield record
 
-    def _files(self, names: set[str]) -> dict[str, list[Path]] | None:
+    def _files(self, names: set[str]) -> dict[str, list[str]] | None:
         """Returns those of each split, or None if they are in a form that only the library reads."""
-        memos = {name: memo_path("splits", (self.name, self.data.subset, self.facts.commit, name)) for name in names}
-        if is_bare_folder(self.folder) and not self.data.subset:
+        memos = {name: memo_path("split-files", (self.name, self._subset, self.commit, name)) for name in names}
+        if is_bare_folder(self.folder) and not self._subset:
             assert self.facts.cache_folder is not None
             listed = list_files([str(self.folder)], self.data.kind, self.facts.cache_folder.parent).files
             found: Any = files_by_split(listed)
         elif self.folder.is_dir():
             found = self._declared(str(self.folder))
-        elif known := _downloaded(memos):
+        elif known := _remembered(memos):
             return known
         elif constants.is_offline_mode() or not (found := self._declared(self.name)):
             return None
@@ -77,20 +81,17 @@ class NamedDataset:
             return None
         if unknown := names - found.keys():
             raise ValueError(f"it has no split {min(unknown)}, but {', '.join(found)}")
-        held_out = {file.resolve() for file in self.facts.held_out_files}
-        files = {
-            name: [file for file in map(self._here, found[name]) if file.resolve() not in held_out] for name in names
-        }
+        files = {name: list(map(str, found[name])) for name in names}
         for name in () if self.folder.is_dir() else names:
-            remember(memos[name], {"files": list(map(str, files[name]))})
+            remember(memos[name], {"files": files[name]})
         return files
 
     def _declared(self, source: str) -> dict[str, list[str]] | None:
-        builder = datasets.load_dataset_builder(source, self.data.subset, revision=self._revision)
+        builder = datasets.load_dataset_builder(source, self._subset, revision=self._revision)
         found = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
         is_here = self.folder.is_dir()
         readable = all(
-            (is_here or f"@{self.facts.commit}/" in file) and (file_format(Path(file)) != "text" or ".txt" in file)
+            (is_here or f"@{self.commit}/" in file) and (file_format(Path(file)) != "text" or ".txt" in file)
             for files in found.values()
             for file in files
         )
@@ -99,21 +100,25 @@ class NamedDataset:
     def _here(self, file: str | Path) -> Path:
         if self.folder.is_dir():
             return Path(file)
-        inside = unquote(str(file).partition(f"@{self.facts.commit}/")[2])
-        return Path(hf_hub_download(self.name, inside, repo_type="dataset", revision=self.facts.commit))
+        inside = unquote(str(file).partition(f"@{self.commit}/")[2])
+        with self._explained():
+            return Path(hf_hub_download(self.name, inside, repo_type="dataset", revision=self.commit))
 
     @property
-    def _revision(self) -> str | None:
-        return self.facts.commit or self.data.revision
+    def _subset(self) -> Any:
+        """In a list, `default` stands for a data set that has no subsets."""
+        return None if self.data.subset == "default" else self.data.subset
+
+    @property
+    def _revision(self) -> Any:
+        return None if self.folder.is_dir() else self.commit or self.data.revision
 
     def _table(self, split: str) -> Any:
         """load_from_disk takes no split. A folder with one table counts as the split train."""
         if not self.folder.is_dir():
-            return datasets.load_dataset(self.name, self.data.subset, split=split, revision=self._revision)
+            return datasets.load_dataset(self.name, self._subset, split=split, revision=self._revision)
         if not is_saved_dataset(self.folder):
-            return datasets.load_dataset(
-                str(self.folder), self.data.subset, split=split, download_mode="force_redownload"
-            )
+            return datasets.load_dataset(str(self.folder), self._subset, split=split, download_mode="force_redownload")
         saved = datasets.load_from_disk(str(self.folder))
         splits = saved if isinstance(saved, dict) else {"train": saved}
         parts = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(splits[name]) for name in splits})
@@ -135,7 +140,7 @@ class NamedDataset:
             ) from error
 
 
-def _downloaded(memos: dict[str, Path]) -> dict[str, list[Path]] | None:
-    """Returns the files of these splits, if all of them are in the hub's cache."""
-    files = {name: list(map(Path, (read_json_if_intact(memo) or {}).get("files", ()))) for name, memo in memos.items()}
-    return files if all(some and all(map(Path.is_file, some)) for some in files.values()) else None
+def _remembered(memos: dict[str, Path]) -> dict[str, list[str]] | None:
+    """Returns the files of these splits at this commit, if the hub has named them before."""
+    files = {name: (read_json_if_intact(memo) or {}).get("files", []) for name, memo in memos.items()}
+    return files if all(files.values()) else None

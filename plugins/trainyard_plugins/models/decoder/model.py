@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from trainyard.config.schema import Config
 from trainyard.plan import Plan
 from trainyard.plan.shape import OUTPUT, SCORE, Shape
+from trainyard.plan.width import scales_of
 from trainyard_plugins.base.batch import Batch, on_host, send, with_positions
 from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder, Output
 from trainyard_plugins.base.boxes import Box, Overlaid, Placement, TensorSource
@@ -89,7 +90,7 @@ class Decoder(nn.Module):
 
 def _source(plan: Plan, full_shapes: dict[str, tuple[int, ...]]) -> TensorSource:
     model = plan.config.model
-    seeded = SeededWeights(plan.config.train.seed, full_shapes)
+    seeded = SeededWeights(plan.config.train.seed, full_shapes, lambda name: scales_of(name, plan.config).start)
     if not (model.repository and model.pretrained):
         return seeded
     assert plan.shape is not None

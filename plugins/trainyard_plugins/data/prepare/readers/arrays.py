@@ -16,7 +16,7 @@ BLOCK_TOKENS = 1 << 18
 
 
 def read_npy(file: Path, stream: BinaryIO) -> Iterator[Record]:
-    shape, dtype = _header(file, stream)
+    shape, dtype = npy_header(file, stream)
     if len(shape) == 1:
         yield from _flat(file, stream, dtype, shape[0])
         return
@@ -82,7 +82,7 @@ def _require_end(file: Path, stream: BinaryIO) -> None:
         raise Refused(f"{file} has more tokens than its header or its .idx file says. Copy it again.")
 
 
-def _header(file: Path, stream: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
+def npy_header(file: Path | str, stream: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
     npy = np.lib.format
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
