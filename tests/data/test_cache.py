@@ -12,8 +12,11 @@ import pytest
 from tests.data.preparing import chat, corpus_of, learned, plan_of, refusal, spelt, write_lines
 from tests.support.commands import start
 from trainyard.errors import Refused, RunFailed
+from trainyard.storage import read_json
 from trainyard_plugins.data.corpus import Corpus
 from trainyard_plugins.data.prepare import packing
+
+OF_TOKENS = ("train.bin", "tokens.bin")
 
 
 @pytest.fixture
@@ -22,12 +25,22 @@ def book(tmp_path):
     return path
 
 
-def test_prepared_data_is_used_again(book):
-    rows = Path(plan_of("text", book).data.folder, "train.bin")
-    written = rows.stat().st_mtime_ns
+@pytest.fixture(params=["data.packing=true", "data.packing=false"], ids=["stream", "rows"])
+def form(request):
+    return request.param
 
-    assert plan_of("text", book, "train.seed=3").data.folder == str(rows.parent)
-    assert rows.stat().st_mtime_ns == written
+
+def tokens_of(plan):
+    folder = Path(plan.data.folder)
+    return next(folder / name for name in read_json(folder / "summary.json")["sizes"] if name.endswith(OF_TOKENS))
+
+
+def test_prepared_data_is_used_again(book, form):
+    plan = plan_of("text", book, form)
+    written = tokens_of(plan).stat().st_mtime_ns
+
+    assert plan_of("text", book, form, "train.seed=3").data.folder == plan.data.folder
+    assert tokens_of(plan).stat().st_mtime_ns == written
 
 
 def test_an_edit_that_keeps_size_and_date_is_seen(book):
@@ -55,11 +68,11 @@ def test_moved_data_can_be_resumed(book):
     assert plan_of("text", book.rename(book.with_name("moved.txt"))).learning == before.learning
 
 
-def test_a_damaged_cache_is_prepared_again(book):
-    plan = plan_of("text", book)
-    os.truncate(Path(plan.data.folder, "train.bin"), 68)
+def test_a_damaged_cache_is_prepared_again(book, form):
+    plan = plan_of("text", book, form)
+    os.truncate(tokens_of(plan), 68)
 
-    assert len(corpus_of("text", book)) == 7
+    assert len(corpus_of("text", book, form)) == 7
     shutil.rmtree(plan.data.folder)
     with pytest.raises(Refused, match="a folder that every node sees"):
         Corpus(plan)
@@ -74,7 +87,7 @@ def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
     words = ["data", "--json", "data=chat", f"data.path={path}", f"data.cache_dir={cache}"]
     dies_before_its_summary = (
         "import os, sys; from trainyard.cli import main; from trainyard_plugins.data.prepare import preparation; "
-        "preparation.write_json = lambda *_: os.kill(os.getpid(), 9); main(sys.argv[1:])"
+        "preparation.write_summary = lambda *_: os.kill(os.getpid(), 9); main(sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-c", dies_before_its_summary, *words]).returncode == -9
     assert list(cache.glob(".*/train.bin"))
@@ -108,22 +121,22 @@ def zero(path):
     path.write_bytes(bytes(path.stat().st_size))
 
 
-@pytest.mark.parametrize("name", ["train.bin", "train.crc"])
-def test_a_small_cache_that_was_zeroed_is_prepared_again(tmp_path, name):
+@pytest.mark.parametrize("ending", [".bin", ".crc"])
+def test_a_small_cache_that_was_zeroed_is_prepared_again(tmp_path, form, ending):
     (book := tmp_path / "book.txt").write_text("words " * 99)
-    before = learned(corpus_of("text", book))
+    before = learned(corpus_of("text", book, form))
 
-    zero(Path(plan_of("text", book).data.folder, name))
+    zero(tokens_of(plan_of("text", book, form)).with_suffix(ending))
 
-    assert learned(corpus_of("text", book)) == before
+    assert learned(corpus_of("text", book, form)) == before
 
 
-def test_a_large_one_fails_the_step_that_reads_it_and_the_next_launch_prepares_it(tmp_path, monkeypatch):
+def test_a_large_one_fails_the_step_that_reads_it_and_the_next_launch_prepares_it(tmp_path, monkeypatch, form):
     monkeypatch.setattr("trainyard.plan.data.SMALL_BYTES", 0)
     (book := tmp_path / "book.txt").write_text("words " * 99)
-    before = learned(corpus_of("text", book))
-    zero(Path(plan_of("text", book).data.folder, "train.bin"))
+    before = learned(corpus_of("text", book, form))
+    zero(tokens_of(plan_of("text", book, form)))
 
-    with pytest.raises(RunFailed, match="are damaged, at row 0"):
-        learned(corpus_of("text", book))
-    assert learned(corpus_of("text", book)) == before
+    with pytest.raises(RunFailed, match=r"are damaged, at (row|token) 0"):
+        learned(corpus_of("text", book, form))
+    assert learned(corpus_of("text", book, form)) == before

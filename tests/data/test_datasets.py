@@ -168,6 +168,19 @@ def test_a_data_set_is_fetched_once_at_its_revision(tmp_path, hub):
 
 
 @pytest.mark.matrix
+def test_a_large_data_set_is_fetched_only_as_far_as_the_run_needs(tmp_path, hub):
+    run, sent = hub
+    (tmp_path / "main").mkdir()
+    for number in range(4):
+        write_lines(tmp_path / f"main/train-{number}.jsonl", [{"text": "words " * 1000}] * 500)
+
+    done = succeeded(run("train", "data=text", "data.dataset=yard/set", "train.tokens=2000", "data.seq_len=16"))
+
+    assert sent == ["train-0.jsonl"]
+    assert "data.max_tokens=[2200]" in done.stdout
+
+
+@pytest.mark.slow
 def test_a_model_trains_and_exports_at_its_revision(tmp_path, hub):
     run, _ = hub
     save_model(tmp_path / "main")

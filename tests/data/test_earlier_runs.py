@@ -43,8 +43,8 @@ def earlier_run(tmp_path):
         path, plan = write_lines(tmp_path / "a.jsonl", [record]), json.loads((folder / "plan.json").read_text())
         plan["data"] = {"folder": f"/gone/{earlier_folder_name(path)}", "samples": 1, "vocab": 257}
         plan["data"]["digest"] = plan["learning"]["data.path"] = EARLIER_DIGEST
-        del plan["chosen"], plan["config"]["data.keep_tail"], plan["config"]["data.allow_missing"]
-        for key in ("data.split_turns", "data.added_tokens", "data.overlong", "data.isolate_held_out"):
+        del plan["course"], plan["chosen"], plan["config"]["data.keep_tail"], plan["config"]["data.allow_missing"]
+        for key in ("data.split_turns", "data.added_tokens", "data.overlong", "data.isolate_held_out", "data.in_place"):
             del plan["learning"][key], plan["config"][key]
         (folder / "plan.json").write_text(json.dumps(plan))
         return "chat", path, f"run.dir={folder}"

@@ -20,6 +20,8 @@ from tests.data.preparing import (
     write_lines,
 )
 from trainyard import check
+from trainyard_plugins.data.corpus import Corpus
+from trainyard_plugins.data.order import Order
 from trainyard_plugins.data.prepare import packing
 
 
@@ -119,17 +121,27 @@ def test_held_out_files_leave_the_training_tokens_as_they_are(tmp_path):
     assert "is held out by data.eval_path" in refusal("text", held, f"data.eval_path={held}")
 
 
-def test_a_mixture_has_its_weights_and_loses_no_row(tmp_path):
+@pytest.mark.parametrize("in_place", ["data.in_place=true", "data.in_place=false"])
+def test_a_mixture_has_its_weights_and_loses_no_row(tmp_path, in_place):
     paths = [letters(tmp_path / "a.jsonl", "a", 30), letters(tmp_path / "b.jsonl", "b", 4)]
 
-    rows = everything(corpus_of("text", paths, "data.packing=false", "data.weights=[3,1]"))["input_ids"]
+    def an_epoch(weights):
+        plan = plan_of("text", paths, "data.packing=false", f"data.weights={weights}", in_place)
+        corpus = Corpus(plan)
+        return corpus.batch(list(map(Order(plan, len(corpus)).sample, range(40))))["input_ids"].tolist()
 
-    times = Counter(spelt(row) for row in rows)
-    assert Counter(spelt(rows[:, 0])) == {"a": 30, "b": 10}
-    assert sorted(times.values()) == [1] * 30 + [2, 2, 3, 3]
-    assert len({plan_of("text", paths, f"data.weights={w}").data.digest for w in ("[3,1]", "[6,2]", "[1,1]")}) == 2
-    assert "1 weight(s) for 2 path(s)" in refusal("text", paths, "data.weights=[1]")
-    assert "too many to shuffle" in refusal("text", paths, "data.weights=[1e-12,1]")
+    rows = an_epoch("[3,1]")
+
+    assert Counter(spelt(row[:1]) for row in rows) == {"a": 30, "b": 10}
+    assert sorted(Counter(map(spelt, rows)).values()) == [1] * 30 + [2, 2, 3, 3]
+    assert rows == an_epoch("[6,2]") != an_epoch("[1,1]")
+    assert "1 weight(s) for 2 path(s)" in refusal("text", paths, "data.weights=[1]", in_place)
+
+
+def test_a_mixture_that_is_one_list_has_a_limit(tmp_path):
+    paths = [letters(tmp_path / "a.jsonl", "a", 30), letters(tmp_path / "b.jsonl", "b", 4)]
+
+    assert "too many to shuffle" in refusal("text", paths, "data.weights=[1e-12,1]", "data.in_place=false")
 
 
 def test_your_own_dataset_is_left_to_the_workers():

@@ -10,6 +10,8 @@ from tests.support.commands import losses, metrics, succeeded, trainyard
 from tests.support.scene import SHORT, unbroken_losses
 from tests.sweeps.test_running import search_in
 from trainyard.config.sections.sweep import Sweep
+from trainyard.errors import Refused
+from trainyard.resolver.checker import Checker
 from trainyard.runs import journal
 from trainyard.runs.checkpoints import checkpoint_path
 from trainyard.runs.folder import RunFolder
@@ -19,6 +21,7 @@ from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
 from trainyard.sweeps.halving import Halving
 from trainyard.sweeps.key_axis import key_axis
 from trainyard.sweeps.page import results_page
+from trainyard.sweeps.points import check_sweep
 from trainyard.sweeps.results import collect
 
 HALVING = Sweep(prune="halving")
@@ -36,12 +39,17 @@ def write_steps(run, curve, metric, until):
     run.write_status("finished" if until == STEPS else "stopped")
 
 
-def climb(path, curves, metric="loss", goal="min", reported=None, fails=()):
+def climb(path, curves, metric="loss", goal="min", reported=None, fails=(), group_by=()):
     """Takes points with these curves through all rungs, and returns the sweep's results."""
-    folder, points = SweepFolder(path), [Point(name, {"optimizer.lr": name}, []) for name in curves]
+    folder, points = (
+        SweepFolder(path),
+        [Point(name, {"optimizer.lr": name, "model.hidden": name[0]}, []) for name in curves],
+    )
     fields = {"undo": [], "config_dirs": [], "config_name": "config", "max_failures": 5, "seed": 0, "trials": None}
     path.mkdir(exist_ok=True)
-    folder.write(SweepRecord(overrides=[], axes=[], metric=metric, goal=goal, points=points, **fields))
+    folder.write(
+        SweepRecord(overrides=[], axes=[], metric=metric, goal=goal, points=points, group_by=list(group_by), **fields)
+    )
     halving, due = Halving.begin(folder, HALVING), list(curves)
     while due:
         for name in due:
@@ -75,6 +83,25 @@ def test_the_better_half_goes_on_whatever_the_order(tmp_path, goal):
     )
     assert (first.state, first.counts, first.best.name) == ("finished", {"finished": 2, "pruned": 7}, "0")
     assert first.points[2].pruned.endswith("at step 32, place 3 of 3")
+
+
+def test_points_are_pruned_and_ranked_within_their_groups(tmp_path):
+    curves = {f"{width}{rate}": level(10 - width + abs(rate - width)) for rate in range(4) for width in (1, 3)}
+
+    result = climb(tmp_path, curves, group_by=["model.hidden"])
+
+    assert [(point.name, point.rank, point.step) for point in result.points[::4]] == [("11", 1, 64), ("33", 1, 64)]
+    assert [point.step for point in result.points] == [64, 32, 16, 16] * 2
+    assert result.points[1].pruned.endswith("place 2 of 2")
+    assert (result.best.name, list(result.group_commands)) == ("33", ["model.hidden=1", "model.hidden=3"])
+
+
+@pytest.mark.parametrize(
+    ("more", "said"), [("sweep.seed=0", "Did you mean model.hidden"), ("sweep.trials=3", "A search")]
+)
+def test_groups_that_cannot_be_formed_are_refused(more, said):
+    with pytest.raises(Refused, match=said):
+        check_sweep(Checker(), ["model.hidden=32,64", "sweep.group_by=model.hiden", more])
 
 
 def test_a_tie_is_not_broken_by_the_order(tmp_path):

@@ -192,6 +192,7 @@ def _reported(job: KubernetesJob) -> SweepResult:
         goal=known.get("goal", ""),
         points=[PointResult(**point | {"dir": Path(point["dir"])}) for point in known.get("points", [])],
         best_command=known.get("best_command"),
+        group_commands=known.get("group_commands", {}),
         remark=known.get("remark"),
         under_way=job.under_way,
     )

@@ -22,11 +22,11 @@ class Divergence:
     bad_steps: int = 0
 
     @classmethod
-    def after(cls, folder: RunFolder, step: int) -> "Divergence":
+    def after(cls, folder: RunFolder, step: int, began_after: int = 0) -> "Divergence":
         """Returns the watcher as it was after this step, so that a pause changes nothing."""
         watcher = cls()
-        first = min(step, BAD_STEPS)
-        for low, high in ((1, first), (max(first, step - BAD_STEPS) + 1, step)):
+        first = min(step, began_after + BAD_STEPS)
+        for low, high in ((began_after + 1, first), (max(first, step - BAD_STEPS) + 1, step)):
             for record in records_between(folder.metrics, low, high):
                 watcher.add(record)
         return watcher

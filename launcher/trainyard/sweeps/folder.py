@@ -1,6 +1,8 @@
 """A sweep's folder. Each point is a run folder inside it, and its state is that run's."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from trainyard.errors import Refused
@@ -40,10 +42,22 @@ class SweepRecord:
     seed: int
     points: list[Point]  # none for a search, whose trials keep their own
     chooses: bool = False  # false if it began when unset keys had fixed defaults, which its points then keep
+    group_by: list[str] = field(default_factory=list)
 
     @property
     def names(self) -> list[str]:
         return [f"trial-{n:04d}" for n in range(self.trials)] if self.trials else [point.name for point in self.points]
+
+    @cached_property
+    def _group_of(self) -> dict[str, str]:
+        return {one.name: " ".join(f"{key}={one.values[key]}" for key in self.group_by) for one in self.points}
+
+    def groups(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Sorts points by their values of sweep.group_by. Without that key there is one group, named ""."""
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault(self._group_of.get(name, ""), []).append(name)
+        return groups
 
 
 class SweepFolder:

@@ -13,6 +13,7 @@ from trainyard.config.sections.sweep import Sweep
 from trainyard.launch.start import write_plan
 from trainyard.launch.supervisor import saved_step
 from trainyard.plan import Plan
+from trainyard.plan.course import Course
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import last_with, records_between
 from trainyard.runs.pauses import diverged_at
@@ -40,6 +41,12 @@ def _has_run_out_of_patience(run: RunFolder) -> bool:
     )
 
 
+def _own_steps(run: RunFolder) -> range:
+    """A branch has its parent's steps behind it."""
+    stored = read_json_if_intact(run.plan) or {}
+    return range(Course.from_json(stored.get("course")).first_step, stored.get("steps", 0))
+
+
 class Halving:
     def __init__(self, folder: SweepFolder, ladder: Ladder, record: SweepRecord | None = None) -> None:
         self.folder, self.ladder, self.record = folder, ladder, record or folder.read()
@@ -50,9 +57,10 @@ class Halving:
         if settings.prune == "none":
             folder.halving.unlink(missing_ok=True)
             return None
-        names = folder.read().names
-        rungs = min(settings.rungs, math.ceil(math.log2(len(names))))  # no more than it takes to leave one point
-        halving = cls(folder, Ladder(rungs=rungs, concurrency=settings.concurrency, alive=names))
+        record = folder.read()
+        largest = max(map(len, record.groups(record.names).values()))
+        rungs = min(settings.rungs, math.ceil(math.log2(largest)))  # no more than it takes to leave one point
+        halving = cls(folder, Ladder(rungs=rungs, concurrency=settings.concurrency, alive=record.names), record)
         halving._save()
         return halving
 
@@ -66,18 +74,18 @@ class Halving:
 
     @property
     def places_at_next_rung(self) -> int:
-        return math.ceil(len(self.ladder.alive) / 2) if self.ladder.rung < self.ladder.rungs else 0
+        groups = self.record.groups(self.ladder.alive).values() if self.ladder.rung < self.ladder.rungs else ()
+        return sum(math.ceil(len(names) / 2) for names in groups)
 
-    def _pause_step(self, steps: int) -> int:
-        return math.ceil(steps / 2 ** (self.ladder.rungs - self.ladder.rung))
+    def _pause_step(self, steps: range) -> int:
+        return steps.start + math.ceil(len(steps) / 2 ** (self.ladder.rungs - self.ladder.rung))
 
     def with_pause(self, plan: Plan) -> Plan:
-        return replace(plan, pause_step=self._pause_step(plan.steps))
+        return replace(plan, pause_step=self._pause_step(range(plan.course.first_step, plan.steps)))
 
     def _rung_step(self, run: RunFolder) -> int | None:
         """Returns the step of the present rung, if the point has got there."""
-        steps = (read_json_if_intact(run.plan) or {}).get("steps")
-        step = steps and self._pause_step(steps)
+        step = self._pause_step(_own_steps(run))
         if not step or saved_step(run) >= step:
             return step
         return saved_step(run) if _has_run_out_of_patience(run) else None
@@ -87,7 +95,9 @@ class Halving:
         due = []
         for name, plan in unfinished.items():
             run = self.folder.point(name)
-            if plan and (saved_step(run) >= self._pause_step(plan.steps) or diverged_at(run)):
+            if plan and (
+                saved_step(run) >= self._pause_step(range(plan.course.first_step, plan.steps)) or diverged_at(run)
+            ):
                 write_plan(plan, run)  # a later rung starts from the stored Plan, which may be an older command's
                 run.write_status("stopped")
             else:
@@ -97,7 +107,8 @@ class Halving:
     def advance(self) -> list[str]:
         """Prunes, and returns the points that train next. Call it once no point is on its way to the present rung."""
         while self.ladder.rung < self.ladder.rungs:
-            self._keep_better_half()
+            groups = self.record.groups(self.ladder.alive).values()
+            self.ladder.alive = [name for names in groups for name in self._better_half(names)]
             self.ladder.rung += 1
             self._save()
             due = [name for name in self.ladder.alive if not self._rung_step(self.folder.point(name))]
@@ -105,19 +116,19 @@ class Halving:
                 return due
         return []
 
-    def _keep_better_half(self) -> None:
+    def _better_half(self, names: list[str]) -> list[str]:
         """A point that failed, diverged or was cancelled is among the worse half."""
         ladder, metric = self.ladder, self.record.metric
-        runs = {name: self.folder.point(name) for name in ladder.alive}
+        runs = {name: self.folder.point(name) for name in names}
         scores = {name: self.score(name) for name, run in runs.items() if self._rung_step(run) and not diverged_at(run)}
         sign = 1 if self.record.goal == "min" else -1
         # A tie goes by the name, which does not depend on the order of the points.
         ranked = sorted((sign * score, name) for name, score in scores.items() if score is not None)
         for place, (_, name) in enumerate(ranked, 1):
-            if place > self.places_at_next_rung:
-                ranking = f"place {place} of {len(ladder.alive)}"
+            if place > math.ceil(len(names) / 2):
+                ranking = f"place {place} of {len(names)}"
                 ladder.pruned[name] = f"{metric} {scores[name]:.5g} at step {self._rung_step(runs[name])}, {ranking}"
-        ladder.alive = [name for name in scores if name not in ladder.pruned]
+        return [name for name in scores if name not in ladder.pruned]
 
     def score(self, name: str) -> float | None:
         """Returns the metric at the present rung: held out, or else smoothed.
@@ -128,7 +139,8 @@ class Halving:
         step = self._rung_step(run)
         if step is None:
             return None
-        window = 1 if metric.startswith("eval_") else min(math.ceil(SMOOTHED_SHARE * step), MOST_SMOOTHED_STEPS)
+        smoothed = math.ceil(SMOOTHED_SHARE * (step - _own_steps(run).start))
+        window = 1 if metric.startswith("eval_") else min(smoothed, MOST_SMOOTHED_STEPS)
         records = records_between(run.metrics, step - window + 1, step)
         values = [record[metric] for record in records if metric in record]
         finite = [value for value in values if isinstance(value, int | float)]

@@ -49,7 +49,7 @@ def results_page(result: SweepResult, swept: Sequence[str]) -> str:
         *(part for metric in metrics for part in _chart(metric, drawn, [curve[metric] for curve in curves])),
         *(part for name in swept for part in _against(name, result)),
         *_table(result, swept, drawn),
-        f"<h2>The best point</h2><pre>{escape(result.best_command)}</pre>" if result.best_command else "",
+        *(f"<h2>{escape(heading)}</h2><pre>{escape(command)}</pre>" for heading, command in result.winners.items()),
     ]
     return "\n".join(parts) + "</html>\n"
 

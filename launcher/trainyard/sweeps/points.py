@@ -13,7 +13,7 @@ from trainyard.config.overrides import format_changes, run_dir_override
 from trainyard.config.schema import KEYS, Config
 from trainyard.config.sections.sweep import Sweep
 from trainyard.config.validate import validate
-from trainyard.errors import Refused
+from trainyard.errors import Refused, did_you_mean
 from trainyard.launch.start import check_and_prepare
 from trainyard.migrations import value_read_as_number
 from trainyard.plan import Plan
@@ -124,6 +124,7 @@ def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
     space = read_space(overrides, checker.composer)
     first, _ = checker.composer.compose(space.overrides_for(next(space.combinations())))
     config = validate(first).config
+    _refuse_grouping(config.sweep, [axis.name for axis in space.axes])
     if config.sweep.trials:
         if not space.axes:
             raise Refused("sweep.trials needs something to choose, such as 'optimizer.lr=interval(1e-4,1e-3)'.")
@@ -143,12 +144,26 @@ def check_sweep(checker: Checker, overrides: Sequence[str]) -> SweepCheck:
     points = []
     for point in _grid(space, folder, begun):
         checked, meaning = _check(checker, point, folder if point.name in begun else None)
+        meaning = meaning and (meaning, *map(point.values.get, config.sweep.group_keys))  # each group needs its own
         if meaning in first_with:
             checked = replace(checked, same_as=first_with[meaning])
         elif meaning:
             first_with[meaning] = point.name
         points.append(checked)
     return _sweep_check(space, config, points)
+
+
+def _refuse_grouping(settings: Sweep, swept: Sequence[str]) -> None:
+    if settings.group_keys and settings.trials:
+        raise Refused(
+            "A search would spend its trials on the best group. List the values to try and leave out sweep.trials, "
+            "or run one search for each group."
+        )
+    if unswept := [name for name in settings.group_keys if name not in swept]:
+        raise Refused(
+            f"sweep.group_by names {unswept[0]}, which is not swept.{did_you_mean(unswept[0], swept)} "
+            "Give that key several values, or leave it out."
+        )
 
 
 def _sweep_check(space: Space, config: Config, points: list[CheckedPoint]) -> SweepCheck:

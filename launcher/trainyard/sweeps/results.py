@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class PointResult:
     dir: Path
     error: str | None
     pruned: str | None = None  # why
+    group: str = ""  # its values of sweep.group_by, among which it is ranked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +37,10 @@ class SweepResult:
     metric: str
     goal: str
     points: list[PointResult]
-    best_command: str | None
+    best_command: str | None  # of all groups
     remark: str | None  # why finished points have no rank
     under_way: bool
+    group_commands: dict[str, str] = field(default_factory=dict)  # of the best point in each
     exit_code: int = 0
     # Of a remote job, which runs the whole sweep.
     job: str | None = None
@@ -48,7 +50,13 @@ class SweepResult:
 
     @property
     def best(self) -> PointResult | None:
-        return self.points[0] if self.points and self.points[0].rank else None
+        return _best(self.points, self.goal)
+
+    @property
+    def winners(self) -> dict[str, str]:
+        """Returns commands, by their headings."""
+        of_groups = {f"The best point with {group}": command for group, command in self.group_commands.items()}
+        return of_groups or ({"The best point": self.best_command} if self.best_command else {})
 
     @property
     def counts(self) -> dict[str, int]:
@@ -74,6 +82,7 @@ class SweepResult:
             "goal": self.goal,
             "counts": self.counts,
             "best_command": self.best_command,
+            "group_commands": self.group_commands,
             "remark": self.remark,
             **({"job": self.job, "detail": self.detail, "error": self.error} if self.job else {}),
             "points": [asdict(point) | {"dir": str(point.dir)} for point in self.points],
@@ -116,9 +125,15 @@ def collect(folder: SweepFolder) -> SweepResult:
                 pruned=pruned,
             )
         )
-    points = _ranked(rows, record.goal)
+    by_name = {row.name: row for row in rows}
+    points = [
+        point
+        for group, names in record.groups(by_name).items()
+        for point in _ranked([replace(by_name[name], group=group) for name in names], record.goal)
+    ]
+    best = _best(points, record.goal)
     unreported = any(point.state == "finished" for point in points) and record.metric not in reported
-    remark = _unreported(record.metric, reported) if unreported and not points[0].rank else None
+    remark = _unreported(record.metric, reported) if unreported and not best else None
     if all(point.state == "pruned" for point in points):
         remark = "No point is left: the last ones diverged. Try lower learning rates."
     return SweepResult(
@@ -126,10 +141,16 @@ def collect(folder: SweepFolder) -> SweepResult:
         metric=record.metric,
         goal=record.goal,
         points=points,
-        best_command=_command(record, points[0]) if points and points[0].rank else None,
+        best_command=_command(record, best) if best else None,
+        group_commands={point.group: _command(record, point) for point in points if point.group and point.rank == 1},
         remark=remark,
         under_way=driven or any(point.state in ("queued", "running") for point in points),
     )
+
+
+def _best(points: list[PointResult], goal: str) -> PointResult | None:
+    winners = (point for point in points if point.rank == 1)
+    return (max if goal == "max" else min)(winners, key=lambda point: point.value or 0.0, default=None)
 
 
 def _ranked(rows: list[PointResult], goal: str) -> list[PointResult]:

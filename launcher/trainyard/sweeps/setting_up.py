@@ -47,6 +47,7 @@ def record_of(check: SweepCheck, checker: Checker) -> SweepRecord:
         metric=settings.metric,
         goal=settings.goal,
         chooses=check.chooses,
+        group_by=settings.group_keys,
         max_failures=settings.max_failures,
         trials=settings.trials,
         seed=settings.seed,

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TextIO
 
 from trainyard.resolver.checker import Checker
@@ -56,7 +57,10 @@ def check_text(check: SweepCheck, checker: Checker) -> str:
             f"{len(check.points):,} points: {len(check.to_run):,} valid, {invalid:,} invalid, {len(twins):,} repeated."
         )
     if check.ok:
-        lines.append(f"The {'lowest' if check.settings.goal == 'min' else 'highest'} {check.settings.metric} wins.")
+        within = f", for each {' and '.join(check.settings.group_keys)}" if check.settings.group_keys else ""
+        lines.append(
+            f"The {'lowest' if check.settings.goal == 'min' else 'highest'} {check.settings.metric} wins{within}."
+        )
     if totals := check.totals:
         lines.append(str(totals))
     return "\n".join(lines)
@@ -78,15 +82,17 @@ def _swept(result: SweepResult) -> list[str]:
 def print_results(result: SweepResult, stream: TextIO) -> None:
     swept = _swept(result)
     rows = [["rank", result.metric, *swept, "state", "step", "point", ""]]
-    for point in result.points[:MAX_ROWS]:
+    groups = [list(points) for _, points in groupby(result.points, lambda point: point.group)]
+    shown = [point for points in groups for point in points[: max(1, MAX_ROWS // len(groups))]]
+    for point in shown:
         value = "" if point.value is None else f"{point.value:.5g}"
         values = (" ".join(point.values.get(name, "").splitlines()) for name in swept)
         rows.append(
             [str(point.rank or ""), value, *values, point.state, str(point.step), point.name, point.pruned or ""]
         )
     lines = format_table(rows)
-    if len(result.points) > MAX_ROWS:
-        lines.append(f"and {len(result.points) - MAX_ROWS:,} more")
+    if len(result.points) > len(shown):
+        lines.append(f"and {len(result.points) - len(shown):,} more")
     lines += ["", ", ".join(f"{count:,} {state}" for state, count in result.counts.items()) + "."]
     if not result.points:  # a remote job that has reported nothing
         lines = []
@@ -101,10 +107,9 @@ def print_results(result: SweepResult, stream: TextIO) -> None:
     is_written = SweepFolder(result.dir).html.exists() or result.job_state == "finished"  # not so on a full disk
     if not result.under_way and is_written:
         lines.append(f"results.csv, results.json and results.html are in {result.dir}")
-    if result.best_command:
-        heading = "The best point so far:" if result.under_way else "The best point:"
-        lines += [heading, "", f"  {result.best_command}"]
-    print("\n".join(lines), file=stream, flush=True)
+    for heading, command in result.winners.items():
+        lines += [f"{heading}{' so far' * result.under_way}:", "", f"  {command}", ""]
+    print("\n".join(lines).removesuffix("\n"), file=stream, flush=True)
 
 
 def write_results(result: SweepResult, folder: SweepFolder) -> None:

@@ -1,7 +1,7 @@
 """Fills a new folder from a checkpoint."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from trainyard.plan import Plan
 from trainyard.storage import move_folder
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
 from trainyard_plugins.checkpoints.resume import open_named
+from trainyard_plugins.export.averages import mean_of
 from trainyard_plugins.export.loading import load_line, server_remarks
 from trainyard_plugins.export.shards import Converter, write_shards
 from trainyard_plugins.export.sources import with_sources
@@ -23,31 +24,35 @@ from trainyard_plugins.training.unsplit import unsplit_model
 @dataclass(frozen=True)
 class Exported:
     step: int
+    steps: list[int]  # of all that were averaged
     parameters: int
     dtype: str
     load_with: str
     remarks: list[str]  # what a server will refuse
 
 
-def export(plan: Plan, source: Path, out: Path, dtype: str | None, adapter: bool, shard_bytes: int) -> Exported:
-    """`source` and `out` are absolute: the Plan's own paths start where the run was started."""
+def export(
+    plan: Plan, saved: Sequence[Path], out: Path, dtype: str | None, adapter: bool, shard_bytes: int
+) -> Exported:
+    """Writes the mean of `saved`. The paths are absolute: the Plan's own start where the run was started."""
     load_with = load_line(plan, out, adapter)
     try:
         with plan.in_working_dir(), _filling(out) as draft:
             plan, sources = with_sources(plan)
-            checkpoint = open_named(source)
+            checkpoints = list(map(open_named, saved))
             converted = Converter(dtype) if dtype else _as_in_source(plan, adapter)
             if plan.config.model.is_custom:
-                write_shards(draft, converted(_own_tensors(plan, checkpoint)), shard_bytes)
+                write_shards(draft, converted(_own_tensors(plan, checkpoints)), shard_bytes)
                 parameters = converted.elements
                 load_with = f"safetensors.torch.load_file on each file in {out}, then your model's load_state_dict"
             else:
                 from trainyard_plugins.export.hugging_face import write_model
 
-                parameters = write_model(plan, sources, checkpoint, draft, converted, adapter, shard_bytes)
+                parameters = write_model(plan, sources, checkpoints, draft, converted, adapter, shard_bytes)
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"The export to {out} failed, and was removed: {error}.") from error
-    return Exported(checkpoint.progress["step"], parameters, converted.dtype, load_with, server_remarks(plan, adapter))
+    steps = [checkpoint.progress["step"] for checkpoint in checkpoints]
+    return Exported(steps[0], steps, parameters, converted.dtype, load_with, server_remarks(plan, adapter))
 
 
 def _as_in_source(plan: Plan, adapter: bool) -> Converter:
@@ -76,10 +81,10 @@ def _filling(out: Path) -> Iterator[Path]:
                 out.rmdir()
 
 
-def _own_tensors(plan: Plan, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def _own_tensors(plan: Plan, checkpoints: Sequence[Checkpoint]) -> Iterator[tuple[str, Tensor]]:
     """The model is built again for its frozen parameters, which no checkpoint holds."""
-    blueprint, weights = unsplit_model(plan, checkpoint)
-    for part in blueprint.placements.values():
-        yield part.name, weights.read(part.name, part.box)
-    for name in blueprint.buffers:
-        yield name, checkpoint.read_whole(BUFFER, name)
+    blueprints, sources = zip(*(unsplit_model(plan, checkpoint) for checkpoint in checkpoints), strict=True)
+    for part in blueprints[0].placements.values():
+        yield part.name, mean_of(weights.read(part.name, part.box) for weights in sources)
+    for name in blueprints[0].buffers:
+        yield name, checkpoints[0].read_whole(BUFFER, name)

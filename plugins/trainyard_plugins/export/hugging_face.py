@@ -1,5 +1,6 @@
 """A run's weights, config and tokenizer, as transformers and PEFT load them."""
 
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -27,19 +28,19 @@ from trainyard_plugins.models.hf.starting_weights import starting_config
 def write_model(
     plan: Plan,
     sources: Sources,
-    checkpoint: Checkpoint,
+    checkpoints: Sequence[Checkpoint],
     folder: Path,
     converted: Converter,
     adapter: bool,
     shard_bytes: int,
 ) -> int:
     """Returns the number of parameters that were trained or merged."""
-    config = _trained_config(plan, checkpoint)
+    config = _trained_config(plan, checkpoints[0])
     has_score_head, tokenizer = plan.config.task.has_score_head, run_tokenizer(plan.config, sources)
     model = classifier_skeleton(config) if has_score_head else skeleton(config)
     if has_score_head and plan.data and plan.data.pad_token is not None:  # by which transformers finds a text's end
         tokenizer.pad_token_id = model.config.get_text_config().pad_token_id = plan.data.pad_token
-    weights = RunWeights(plan, checkpoint, model)
+    weights, *others = (RunWeights(plan, checkpoint, model) for checkpoint in checkpoints)
     if tokenizer is not None:
         write_tokenizer(plan.config, sources, tokenizer, folder)
     if not has_score_head:
@@ -58,7 +59,9 @@ def write_model(
     keeps_class = bool(plan.config.model.path) and (is_named or (has_towers_apart and files is not None))
     keeps_class = keeps_class and not has_score_head
     form = PublishedForm(model, files) if files and keeps_class else DefaultForm(model)
-    tensors = chain(converted(form.stored(weights.merged())), form.stored([weights.saved_buffers()]), form.untouched())
+    tensors = chain(
+        converted(form.stored(weights.merged(others))), form.stored([weights.saved_buffers()]), form.untouched()
+    )
     write_shards(folder, ((name, tensor.contiguous().clone()) for name, tensor in tensors), shard_bytes)
     keeps_config = keeps_class or (
         has_score_head and bool(plan.config.model.path) and type(model.config) is type(config)

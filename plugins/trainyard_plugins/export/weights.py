@@ -1,7 +1,7 @@
 """A run's whole tensors, one at a time, under the names that they have in transformers."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -22,6 +22,7 @@ from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
 from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.checkpoints.sources import LayeredWeights
+from trainyard_plugins.export.averages import mean_of
 from trainyard_plugins.models.build import build_blueprint
 from trainyard_plugins.models.converters.lora import adapted_layers, alpha, expert_adapters, layer_widths, trained_whole
 from trainyard_plugins.models.hf.anatomy import tied_names
@@ -113,10 +114,13 @@ class RunWeights:
             for end in (DOWN, UP):
                 yield layer, end, self.stored.read(layer + end, Box.whole(shapes[layer + end]))
 
-    def merged(self) -> Iterator[dict[str, Tensor]]:
-        """Yields a block at a time, as the family's files may join or split a block's parameters."""
+    def merged(self, others: Sequence["RunWeights"] = ()) -> Iterator[dict[str, Tensor]]:
+        """Yields a block at a time, as the family's files may join or split a block's parameters.
+
+        `others` are averaged in after merging: the mean of adapters' products is not the product of their means.
+        """
         for _, block in groupby(self.model.named_parameters(), key=lambda pair: _block_of(pair[0])):
-            yield {name: self._parameter(name, tuple(parameter.shape)) for name, parameter in block}
+            yield {name: mean_of(run.read_whole(name) for run in (self, *others)) for name, _ in block}
 
     def read_whole(self, name: str) -> Tensor:
         return self._parameter(name, tuple(self.model.get_parameter(name).shape))

@@ -18,6 +18,9 @@ class Sweep:
     goal: Literal["min", "max"] | None = key(
         None, "Which end of the metric is best. Unset: max for an accuracy, a margin or a speed, else min.", OPERATIONAL
     )
+    group_by: str | tuple[str, ...] = key(
+        (), "Swept keys within whose values points are ranked and pruned, such as model.hidden.", OPERATIONAL
+    )
     concurrency: int | None = key(
         None, "Most points at a time. Unset: what the devices or hosts allow, or 8 in a queue.", OPERATIONAL, at_least=1
     )
@@ -32,3 +35,7 @@ class Sweep:
     rungs: int = key(
         3, "Most halvings. Three come at 1/8, 1/4 and 1/2 of the steps.", OPERATIONAL, HALVING, at_least=1, at_most=15
     )
+
+    @property
+    def group_keys(self) -> list[str]:
+        return [self.group_by] if isinstance(self.group_by, str) else list(self.group_by)

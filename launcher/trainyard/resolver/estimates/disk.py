@@ -31,7 +31,8 @@ def cache_bytes_to_come(draft: Draft) -> int:
 def room_for_checkpoints(draft: Draft) -> int:
     run = draft.facts.run
     shares_disk = run.device is not None and run.device == draft.facts.data.cache_device
-    return max(0, run.free_bytes - (cache_bytes_to_come(draft) if shares_disk else 0))
+    taken = cache_bytes_to_come(draft) if shares_disk else 0
+    return run.free_bytes - (taken if taken <= run.free_bytes else 0)  # or a rule refuses the cache itself
 
 
 def steps_between_saves(draft: Draft) -> int:

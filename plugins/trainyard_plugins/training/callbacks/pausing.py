@@ -15,8 +15,8 @@ class Pausing(Callback):
         self.divergence = self._recall(trainer.steps_done)
 
     def _recall(self, steps_done: int) -> Divergence:
-        mesh = self.trainer.mesh
-        state = asdict(Divergence.after(self.folder, steps_done)) if mesh.world.rank == 0 else None
+        mesh, began_after = self.trainer.mesh, self.trainer.plan.course.first_step
+        state = asdict(Divergence.after(self.folder, steps_done, began_after)) if mesh.world.rank == 0 else None
         return Divergence(**mesh.host.gather(state)[0])
 
     def after_step(self, record: dict[str, Any]) -> None:
