@@ -55,7 +55,7 @@ def test_with_nothing_changed_it_gives_its_parents_losses(parent, tmp_path, layo
 def test_a_decay_with_another_batch_goes_on_in_the_data_and_outlives_its_parent(parent, tmp_path):
     shutil.copytree(parent[0], copy := tmp_path / "copy", symlinks=True)
     words = ["train", f"train.branch_from={copy}", "cluster.device=cpu", "batch.global_size=6", "train.steps=12"]
-    words += ["schedule=wsd", "schedule.decay_fraction=0.33", "checkpoint.every=2", f"run.dir={tmp_path}/decay"]
+    words += ["schedule=wsd", "checkpoint.every=2", f"run.dir={tmp_path}/decay"]
     succeeded(trainyard(*words))
     unbroken, rates = losses(tmp_path / "decay"), [record["lr"] for record in metrics(tmp_path / "decay")]
 
@@ -64,8 +64,7 @@ def test_a_decay_with_another_batch_goes_on_in_the_data_and_outlives_its_parent(
     succeeded(trainyard(*words, "cluster.procs_per_node=2"))
 
     assert losses(tmp_path / "decay") == pytest.approx(unbroken, rel=1e-5)
-    assert rates == sorted(set(rates), reverse=True)
-    assert rates[0] == pytest.approx(0.003, rel=0.3)
+    assert rates == pytest.approx([0.003 * (1 - 0.9 * done / 4) for done in range(4)])
     assert samples_of(tmp_path / "decay", range(8, 12)) == samples_of(parent[0], range(8, 10))
     succeeded(trainyard("export", tmp_path / "decay", tmp_path / "model"))
 

@@ -116,3 +116,8 @@ def test_a_dataset_that_cannot_be_counted_is_refused_only_where_epochs_were_aske
 )
 def test_what_cannot_work_is_refused_with_a_fix(line, rule):
     assert check(line, *found(check(line), rule).fix).ok
+
+
+def test_tokens_give_the_length_unless_another_is_typed():
+    assert Checker().check([*SMALL, "train.tokens=1e4"]).plan.steps == 53  # of 12 x 16 tokens
+    assert Checker().check(["experiment=pretrain_1b", "train.steps=600"]).draft.steps == 600

@@ -8,10 +8,11 @@ from trainyard.resolver.choices.batch import (
     batch_options,
     with_epochs,
     with_reading_limit,
+    with_typed_length,
     with_warmup_held,
     without_uncounted_epochs,
 )
-from trainyard.resolver.choices.branch import with_parents_keys
+from trainyard.resolver.choices.branch import with_decay_from_the_branch, with_parents_keys
 from trainyard.resolver.choices.earlier import with_runs_own
 from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
 from trainyard.resolver.choices.learning import precision_options, with_adapters, with_base_head, with_optimizer
@@ -27,13 +28,14 @@ _deciding_facts = attrgetter("model", "data", "task", "train.epochs", "train.ini
 
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
-    asked, draft = draft.config, with_parents_model(_with_requirements(with_runs_own(with_parents_keys(draft))))
+    asked, draft = draft.config, with_runs_own(with_parents_keys(with_typed_length(draft)))
+    draft = with_parents_model(_with_requirements(draft))
     start = draft.config
     if _deciding_facts(start) != _deciding_facts(asked):
         draft = draft.with_facts(gather(start))
     draft = with_reading_limit(with_epochs(with_base_head(with_adapters(draft))))
     options = (
-        with_warmup_held(sized)
+        with_decay_from_the_branch(with_warmup_held(sized))
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)
         for precise in precision_options(without_uncounted_epochs(sequenced))
         for sized in batch_options(precise)

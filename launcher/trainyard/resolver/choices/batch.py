@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from trainyard.config.settings import COMMAND_LINE
 from trainyard.resolver.choices.earlier import LENGTH_KEYS
 from trainyard.resolver.choices.learning import USUAL_PARAMETERS, has_starting_weights
 from trainyard.resolver.choices.sequences import LONGEST_TEXT, UNREAD, power_of_two
@@ -112,6 +113,15 @@ def _wanted(draft: Draft) -> tuple[int, str]:
     if size >= largest:
         return largest, "the usual tokens of a step for this kind of run"
     return size, f"for {samples:,} sequences"
+
+
+def with_typed_length(draft: Draft) -> Draft:
+    """A length on the command line takes the place of a file's train.tokens."""
+    if not draft.config.train.tokens:
+        return draft
+    settings = draft.validated.settings
+    typed = [name for name in LENGTH_KEYS if name in settings.values and settings.origin(name) == COMMAND_LINE]
+    return with_values(draft, {"train.tokens": None}) if typed and "train.tokens" not in typed else draft
 
 
 def with_reading_limit(draft: Draft) -> Draft:

@@ -2,12 +2,13 @@
 
 import glob
 import os
+from contextlib import suppress
 from typing import Any
 
 from trainyard.config.keys import LAYOUT
 from trainyard.config.schema import KEYS
 from trainyard.resolver.choices.earlier import PARENTS
-from trainyard.resolver.draft import Draft, with_choices
+from trainyard.resolver.draft import Draft, Underivable, with_choices
 from trainyard.storage import as_stored, is_url
 
 _SECTIONS = ("model", "lora", "data", "task", "precision", "clipping", "optimizer", "schedule", "train")
@@ -81,3 +82,14 @@ def _from_here(value: Any, there: str, here: str) -> Any:
         return value
     path = os.path.join(there, value)  # noqa: PTH118 - it may be a pattern, or a name on the hub
     return path if any(glob.iglob(path, recursive=True)) or any(glob.iglob(f"{path}.bin")) else value  # noqa: PTH207
+
+
+def with_decay_from_the_branch(draft: Draft) -> Draft:
+    run = draft.facts.run
+    if not run.branch or (run.plan["config"]["schedule.kind"], draft.config.schedule.kind) != ("constant", "wsd"):
+        return draft
+    with suppress(Underivable):
+        if draft.steps > run.saved_step:
+            rest = {"schedule.decay_fraction": 1 - run.saved_step / draft.steps}
+            return with_choices(draft, rest, "the decay begins at the branch")
+    return draft
