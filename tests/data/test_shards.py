@@ -37,10 +37,13 @@ def write_shard(stem, form, texts):
     stem.with_suffix(".bin").write_bytes(header + tokens.tobytes())
     if form == "megatron":  # with each document in two sentences
         lengths = np.array([size for text in texts for size in (1, len(text) - 1)], "<i4")
-        offsets = 2 * (np.cumsum(lengths, dtype="<i8") - lengths)
-        starts = np.arange(0, len(lengths) + 1, 2, dtype="<i8")
-        head = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(starts))
-        stem.with_suffix(".idx").write_bytes(head + lengths.tobytes() + offsets.tobytes() + starts.tobytes())
+        write_index(stem, lengths, np.arange(0, len(lengths) + 1, 2))
+
+
+def write_index(stem, lengths, starts):
+    offsets = 2 * (np.cumsum(lengths, dtype="<i8") - lengths)
+    head = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(starts))
+    stem.with_suffix(".idx").write_bytes(head + lengths.tobytes() + offsets.tobytes() + starts.tobytes())
 
 
 def assert_holds(corpus, texts):
@@ -70,6 +73,13 @@ def test_every_token_is_learned_once_within_its_document_and_none_is_copied(tmp_
 
     assert_holds(corpus, texts)
     assert cached_bytes(tmp_path / "cache") < 0.3 * cached_bytes(folder)
+
+
+def test_a_npy_with_no_header_needs_its_type(tmp_path):
+    np.concatenate(texts := documents(99)).astype("<u4").tofile(path := tmp_path / "part-0-00000.npy")
+
+    assert "data.token_dtype" in refusal("tokens", path)
+    assert_holds(corpus_of("tokens", path, "data.token_dtype=uint32"), texts)
 
 
 def test_an_index_and_not_the_end_token_divides_documents(tmp_path):
@@ -112,21 +122,26 @@ def test_more_shards_than_may_be_open(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= before + shard_files.MOST_OPEN + 8  # noqa: PTH208
 
 
-def test_terabytes_are_neither_read_nor_listed(tmp_path):
+@pytest.mark.parametrize("has_index", [False, True])
+def test_terabytes_are_neither_read_nor_listed(tmp_path, has_index):
     tail = np.concatenate(documents(9)).astype("<u2")
     with (path := tmp_path / "vast.bin").open("wb") as file:
         file.seek(2 * 10**12)
         file.write(tail.tobytes())
+    if has_index:
+        lengths = np.array([*[10**9] * 1000, 5, len(tail) - 5], "<i4")
+        write_index(path, lengths, np.arange(len(lengths) + 1))
     tracemalloc.start()
 
     plan = plan_of("tokens", path, WIDTH, "train.tokens=1e11", f"data.cache_dir={tmp_path}/cache")
     corpus = Corpus(plan)
     drawn = Order(plan, len(corpus)).batch(plan.steps - 1)
-    last = corpus.batch([10**12 // SEQ_LEN, *drawn])["input_ids"][0]
+    last = corpus.batch([10**12 // SEQ_LEN, *drawn])
 
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert last.tolist() == tail[:SEQ_LEN].tolist()
+    assert last["input_ids"][0].tolist() == tail[:SEQ_LEN].tolist()
+    assert (last["position_ids"][0, 5] == 0) == has_index
     assert max(drawn) > 2**32
     assert plan.steps == -(-(10**11) // (SEQ_LEN * plan.batch.global_size))
     assert peak < 100e6

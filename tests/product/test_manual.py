@@ -11,6 +11,7 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.commands import metrics, succeeded, trainyard
@@ -19,6 +20,7 @@ from trainyard.cli import main
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"  # test_tutorial.py runs it
+PRETRAINING = ROOT / "docs/pretraining.md"
 # These need a cluster, an account or many minutes. Their own tests run them, and here they are only checked.
 ONLY_CHECKED = re.compile(r"cluster=(slurm|kubernetes|ssh|torchrun)|tracker=|model\.path=|^trainyard sweep")
 ELSEWHERE = re.compile(r"examples/digits|^trainyard export")  # test_installs.py and test_export.py
@@ -35,7 +37,7 @@ def commands(page):
     return [line for line in lines if line.startswith("trainyard ") and not ELSEWHERE.search(line)]
 
 
-WITH_COMMANDS = [page for page in PAGES if page != TUTORIAL and commands(page)]
+WITH_COMMANDS = [page for page in PAGES if page not in (TUTORIAL, PRETRAINING) and commands(page)]
 
 
 @pytest.fixture
@@ -81,6 +83,36 @@ def test_the_commands_of_a_page_work(page, folder, capsys):
         assert printed
         if output:
             (folder / output).write_text(printed)
+
+
+@pytest.mark.slow
+def test_pretraining_goes_from_a_sweep_to_an_export_in_miniature(tmp_path):
+    for name in ("web", "code"):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "0.npy", np.random.default_rng(len(name)).integers(240, 257, 10**5, "<u2"))
+    smaller = {
+        "=gpt2": "=bytes",
+        "=2e9": "=128",
+        "=1.1e11": "=384",
+        "256,512": "32,64",
+        "1e-3,2e-3,4e-3,": "",
+        "=8 ": "=2 ",
+    }
+    small = "model.layers=1 data.seq_len=16 batch.global_size=4 schedule.warmup_steps=1"
+    small += " ~cluster.gpu cluster.procs_per_node=1"
+    text, printed = blocks(PRETRAINING)[0].replace("\\\n", " "), []
+    for old, new in smaller.items():
+        text = text.replace(old, new)
+    text = text.replace("pretrain_1b", f"pretrain_1b {small}").replace(
+        "=4e-3", "=4e-3 model.hidden=128 train.tokens=256"
+    )
+
+    for line in text.splitlines():
+        printed.append(succeeded(trainyard(*shlex.split(line)[1:], cwd=tmp_path)).stdout)
+
+    assert "The best point with model.hidden=64" in printed[0]
+    assert [record["lr"] for record in metrics(tmp_path / "runs/decay")] == pytest.approx([4e-3, 2.2e-3])
+    assert "the mean of steps 4, 6" in printed[-1]
 
 
 @pytest.mark.slow
