@@ -33,3 +33,16 @@ def format_table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str]
 def format_some(items: Sequence[object], most: int = 4) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def printable(text: str) -> str:
+    """Keeps a user's text on its line, and from steering the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def format_metric(name: str, value: object) -> str:
+    if value is None or not isinstance(value, int | float) or isinstance(value, bool):
+        return "-" if value is None else str(value)
+    if name.endswith("_bytes"):
+        return format_bytes(int(value))
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.5g}"

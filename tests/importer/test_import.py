@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.resolver.asking import check
 from trainyard.config.settings import flatten, nest
 from trainyard.errors import Refused
-from trainyard.importer import import_deepspeed
+from trainyard.importer.deepspeed import import_deepspeed
 from trainyard.resolver.deepspeed.known import known_keys
 
 pytestmark = pytest.mark.usefixtures("machine")

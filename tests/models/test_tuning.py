@@ -17,7 +17,7 @@ from tests.support.hf_models import save_model
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
 from trainyard_plugins.base.boxes import Box
-from trainyard_plugins.models.converters.nf4 import Nf4Linear
+from trainyard_plugins.models.converters.quantized import QuantizedLinear
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.training.unsplit import unsplit_model
 from trainyard_plugins.verification.comparison import compare
@@ -118,7 +118,7 @@ def test_a_rank_holds_its_share_of_half_a_byte_for_each_weight(tmp_path):
 @pytest.mark.slow
 def test_a_compiled_layer_keeps_no_decoded_weight_for_backward():
     plain, kept = torch.nn.Linear(256, 512, bias=False), []
-    layer, x = Nf4Linear(plain), torch.randn(4, 256, requires_grad=True)
+    layer, x = QuantizedLinear(plain, "nf4"), torch.randn(4, 256, requires_grad=True)
     layer.packed = torch.nn.Parameter(layer.encode(plain.weight.detach(), torch.float32), requires_grad=False)
 
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.nbytes) or saved, lambda same: same):

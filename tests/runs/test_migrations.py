@@ -15,7 +15,15 @@ from trainyard.migrations import (
 )
 from trainyard.plan import Plan
 
-AS_THEN = Data(kind="text", path="é.txt", overlong="cut", keep_tail=False, split_turns=False, isolate_held_out=False)
+AS_THEN = Data(
+    kind="text",
+    path="é.txt",
+    in_place=False,
+    overlong="cut",
+    keep_tail=False,
+    split_turns=False,
+    isolate_held_out=False,
+)
 FIRST_KEYS = (
     "kind='text', path='\\xe9.txt', weights=(), column=None, encoding=None, token_dtype=None, seq_len=64, "
     "packing=True, tokenizer=None, chat_template=None"

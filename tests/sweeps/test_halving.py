@@ -2,15 +2,16 @@ import json
 import math
 import random
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 
 from tests.support.commands import losses, metrics, succeeded, trainyard
+from tests.support.pages import Page
 from tests.support.scene import SHORT, unbroken_losses
 from tests.sweeps.test_running import search_in
 from trainyard.config.sections.sweep import Sweep
 from trainyard.errors import Refused
+from trainyard.pages.charts import key_axis
 from trainyard.resolver.checker import Checker
 from trainyard.runs import journal
 from trainyard.runs.checkpoints import checkpoint_path
@@ -19,7 +20,6 @@ from trainyard.runs.pauses import Divergence
 from trainyard.storage import write_json
 from trainyard.sweeps.folder import Point, SweepFolder, SweepRecord
 from trainyard.sweeps.halving import Halving
-from trainyard.sweeps.key_axis import key_axis
 from trainyard.sweeps.page import results_page
 from trainyard.sweeps.points import check_sweep
 from trainyard.sweeps.results import collect
@@ -186,24 +186,30 @@ def test_a_search_learns_as_much_from_the_first_rung_as_from_whole_runs(tmp_path
     assert study.best_params["optimizer.lr"] == pytest.approx(rates[3], rel=1e-5)
 
 
-def test_the_page_draws_the_metric_against_a_key(tmp_path):
-    result, circles, parser = climb(tmp_path, {"1e-05": level(3), "0.001": level(1), "0.1": level(2)}), [], HTMLParser()
-    parser.handle_starttag = lambda tag, pairs: circles.append(dict(pairs)) if tag == "circle" else None
+def test_the_page_shows_the_winner_first_and_never_mixes_steps(tmp_path):
+    def falling(end):
+        return lambda step: end + 1 / step
 
-    parser.feed(results_page(result, ["optimizer.lr"]))
+    result = climb(
+        tmp_path, {"1e-05": falling(3), "0.001": falling(1), "0.1": falling(2), "1": falling(4)}, "eval_loss"
+    )
+    page = Page(results_page(result))
 
-    left, middle, right = sorted(circles, key=lambda circle: float(circle["cx"]))
-    assert 2 * float(middle["cx"]) == pytest.approx(float(left["cx"]) + float(right["cx"]))
-    assert float(left["cy"]) < float(right["cy"]) < float(middle["cy"])
-    assert [circle["fill"] == "transparent" for circle in (left, middle, right)] == [True, False, True]
+    assert page.headings[0].startswith("The best point: optimizer.lr=0.001")
+    figure = page.figures["eval_loss at step 16, against optimizer.lr"]
+    (trace,) = figure["data"]
+    assert (trace["x"], trace["y"]) == ([1e-5, 0.001, 0.1, 1], [3.0625, 1.0625, 2.0625, 4.0625])
+    assert trace["marker"]["symbol"] == ["x", "star", "x", "x"]
+    assert figure["layout"]["xaxis"]["type"] == "log"
+    assert "eval_loss at the end, against optimizer.lr" not in page.figures  # one point alone got there
+    assert page.figures["eval_loss"]["data"][0]["x"] == [32, 16, 16]  # where each was pruned
 
 
 @pytest.mark.parametrize(
-    ("values", "places"),
-    [(["1", "2", "5"], [0, 0.25, 1]), (["adamw", "lion", "sgd"], [0, 0.5, 1]), (["12.1", "12.10", "13"], [0, 0.5, 1])],
+    ("values", "kind"), [(["1", "2", "5"], "linear"), (["adamw", "lion"], "category"), (["12.1", "12.10"], "category")]
 )
-def test_a_keys_values_stand_by_size_or_else_by_name(values, places):
-    assert [key_axis(values).places[value] for value in values] == places
+def test_a_keys_values_stand_by_size_or_else_by_name(values, kind):
+    assert key_axis("key", values)[0]["type"] == kind
 
 
 def answer(*words):

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 
@@ -23,10 +23,14 @@ COMMANDS = {
     "status": ("status", "how a run or a sweep stands"),
     "logs": ("logs", "the logs of a run or a sweep"),
     "cancel": ("cancel", "stops a run or a sweep, with a checkpoint"),
+    "list": ("list_runs", "the runs and sweeps under a folder, and the keys in which they differ"),
+    "compare": ("compare", "what differed between runs, their metrics, and where their losses part"),
+    "report": ("report", "one page of curves for a run, or for several"),
     "data": ("data", "prepares the data and shows what the model will see"),
     "eval": ("evaluate", "the held-out metrics of a run or a model, with no training"),
     "export": ("export", "a run's weights as a Hugging Face folder"),
-    "import": ("import_json", "a DeepSpeed JSON as a config of ours"),
+    "clean": ("clean", "shows old checkpoints and unused caches; --yes removes them"),
+    "import": ("import_config", "a config of Axolotl, LLaMA-Factory, TRL or DeepSpeed as one of ours"),
     "explain": ("explain", "a rule or a key; with neither, the list of them"),
     "doctor": ("doctor", "checks this machine: versions, compiler, kernels, devices, an all-reduce"),
     "completion": ("completion", "a completion script for your shell"),
@@ -67,7 +71,8 @@ def load_command(words: Sequence[str]) -> Callable[[], int]:
 
 def _run(command: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
     try:
-        exit_code = command(arguments)
+        with _reading_first_word(arguments):
+            exit_code = command(arguments)
     except TrainyardError as error:
         with suppress(OSError):
             if getattr(arguments, "json", False):
@@ -79,6 +84,14 @@ def _run(command: Callable[[argparse.Namespace], int], arguments: argparse.Names
     lost_output = _drop_unwritable_output()
     # The work of these two is the run, whose exit code stands.
     return exit_code or int(lost_output and arguments.command not in ("train", "sweep"))
+
+
+def _reading_first_word(arguments: argparse.Namespace) -> AbstractContextManager[None]:
+    if arguments.command == "eval" or not getattr(arguments, "overrides", None):
+        return nullcontext()
+    from trainyard.cli.first_word import with_first_word
+
+    return with_first_word(arguments)
 
 
 def _drop_unwritable_output() -> bool:

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from trainyard.cli import check
-from trainyard.cli.evaluated_run import as_trained, from_here, keys_of_run, other_files
+from trainyard.cli.evaluated_run import as_trained, from_here, keys_of_run, other_files, start_of
 from trainyard.cli.export import find_run
 from trainyard.cli.options import add_config_options, make_checker, print_json
 from trainyard.config.overrides import format_changes, merge_overrides, override_name
@@ -20,6 +20,7 @@ from trainyard.runs.checkpoints import MANIFEST, REFERENCE
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.store.fetching import local_path
 from trainyard.storage import write_json
+from trainyard.units import format_table
 
 JOB = "trainyard_plugins.training.held_out:job"
 _NO_TRAINING: dict[str, Any] = {"run.dir": None, "train.patience": None, "train.profile_step": None}
@@ -30,6 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("what", metavar="RUN-or-MODEL", help="a run's folder, store or checkpoint, or a model")
     add_config_options(parser)
     parser.add_argument("--best", action="store_true", help="the run's checkpoint with the lowest held-out loss")
+    parser.add_argument("--base", action="store_true", help="the model that the run started from too, on the same data")
 
 
 def run(arguments: Namespace) -> int:
@@ -37,8 +39,8 @@ def run(arguments: Namespace) -> int:
         raise Refused("The first argument is a run or a model, as in `trainyard eval runs/chat`.")
     named = RunFolder(local_path(arguments.what))
     if not (named.plan.is_file() or (named.path / MANIFEST).is_file()):
-        if arguments.best:
-            raise Refused(f"{arguments.what} is not a run folder. Name one, or leave out --best.")
+        if arguments.best or arguments.base:
+            raise Refused(f"{arguments.what} is not a run folder. Name one, or leave out --best and --base.")
         return _evaluate(arguments, _of_model(arguments), None)
     plan, checkpoint = find_run(arguments.what, arguments.best)
     folders = (checkpoint.parent.parent, *arguments.config_dir)
@@ -84,18 +86,29 @@ def _evaluate(arguments: Namespace, changes: dict[str, Any], of_run: tuple[Plan,
     for finding in about_data:
         if finding.rule != "enough-data":
             print(*finding_lines(finding, uses_colour(sys.stderr)), sep="\n", file=sys.stderr)
+    start = start_of(of_run[0], plan) if of_run and arguments.base else None
+    metrics = _metrics(plan, checkpoint, checkpoint, takes_all)
+    base = _metrics(*start, checkpoint, takes_all) if start else None
+    if arguments.json:
+        print_json({"ok": True, **strict(metrics), **({"base": strict(base)} if base else {})})
+        return 0
+    columns = {"base": base, "trained": metrics} if base else {"": metrics}
+    names = [name for name in metrics if name != "samples" and (name != "step" or checkpoint)]
+    rows = [[name.ljust(21), *(f"{one[name]:.6g}" for one in columns.values())] for name in names]
+    print(*format_table([["", *columns], *rows] if base else rows), sep="\n")
+    for number in range(len(metrics.get("samples", ()))):
+        for title, one in columns.items():
+            print(f"{title:8}{one['samples'][number]['prompt']!r} -> {one['samples'][number]['answer']!r}".lstrip())
+    return 0
+
+
+def _metrics(plan: Plan, checkpoint: Path | None, of_run: Path | None, takes_all: bool) -> dict[str, Any]:
+    """Without a checkpoint it evaluates the starting weights. `of_run` is any checkpoint of the run."""
     with TemporaryDirectory(prefix="trainyard-eval-") as scratch:
         folder = RunFolder(scratch)
         write_json(folder.path / "asked.json", {"checkpoint": checkpoint and str(checkpoint), "takes_all": takes_all})
-        if checkpoint and (checkpoint.parent.parent / REFERENCE).is_file():
-            shutil.copyfile(checkpoint.parent.parent / REFERENCE, folder.path / REFERENCE)
+        if of_run and (of_run.parent.parent / REFERENCE).is_file():
+            shutil.copyfile(of_run.parent.parent / REFERENCE, folder.path / REFERENCE)
         metrics = run_ranks(JOB, plan, folder, "result.json")
     metrics.pop("version", None)
-    if arguments.json:
-        print_json({"ok": True, **strict(metrics)})
-        return 0
-    samples = metrics.pop("samples", [])
-    print(*(f"{name:22} {value:.6g}" for name, value in metrics.items() if name != "step" or checkpoint), sep="\n")
-    for sample in samples:
-        print(f"{sample['prompt']!r} -> {sample['answer']!r}")
-    return 0
+    return metrics

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainyard.config.overrides import format_value, override_name, parse_text_override
-from trainyard.config.schema import KEYS
+from trainyard.config.overrides import format_value, override_name, parse_text_override, run_dir_override
+from trainyard.config.schema import KEYS, changed_config
 from trainyard.config.settings import flatten
 from trainyard.config.typed_secrets import variable_for_secret
 from trainyard.errors import Refused
@@ -15,12 +15,17 @@ from trainyard.migrations import FIXED_DEFAULTS
 from trainyard.plan import OF_A_LAUNCH, Plan
 from trainyard.plan.data import CACHE_FORMAT, read_prepared
 from trainyard.redaction import secret_variables
-from trainyard.runs.basis import Basis, Named, Part, needs_start, other_model
+from trainyard.runs.basis import RECORD, Basis, Named, Part, needs_start, other_model
+from trainyard.runs.checkpoints import MANIFEST, checkpoint_path
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts
-from trainyard.storage import read_json
+from trainyard.runs.store.fetching import local_path
+from trainyard.storage import read_json, read_json_if_intact
 
-_PATH_KEYS = ("data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path")
+PATH_KEYS = (
+    "data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path",
+    "lora.init_from", "train.init_from", "train.branch_from", "run.dir",
+)  # fmt: skip
 _OF_THE_TRAINING_DATA = (
     "dataset", "subset", "revision", "split", "eval_split", "eval_path", "eval_fraction", "weights", "max_records",
     "keep_tail", "phases", "max_tokens",
@@ -35,9 +40,11 @@ _COPIED_KEYS: dict[Part, str] = {
 def from_here(override: str) -> str:
     """Makes a path that was typed now hold in the run's working directory."""
     name = override_name(override)
-    if name not in _PATH_KEYS or not (value := parse_text_override(override).value()):
+    if name not in PATH_KEYS or not (value := parse_text_override(override).value()):
         return override
     paths = [str(path) for path in (value if isinstance(value, list) else [value])]
+    if name == "run.dir":  # which need not exist
+        return run_dir_override(RunFolder(paths[0]).path)
     found = [str(Path(path).absolute()) if glob.glob(path) or Path(path).exists() else path for path in paths]  # noqa: PTH207
     return override if found == paths else f"{name}={format_value(found if isinstance(value, list) else found[0])}"
 
@@ -123,3 +130,24 @@ def as_trained(trained: Plan, now: Plan, typed: Sequence[str]) -> Plan:
         f"The held-out data is not the run's, and may have been trained on: {format_value(trained.config[key])} in "
         f"{key} gives other tokens now. Put it back or, to evaluate on other data, name that in data.eval_path."
     )
+
+
+def start_of(trained: Plan, now: Plan) -> tuple[Plan, Path | None]:
+    """Returns the Plan and the checkpoint that give the model which the run began with."""
+    config, run = trained.config, RunFolder(trained.config.run.dir or "")
+    if trained.parent:
+        own = checkpoint_path(run.checkpoints, trained.parent["step"])
+        return now, _still_there(own if own.is_dir() else local_path(trained.parent["checkpoint"]))
+    changes = {
+        "lora.init_from": Basis(run.path).trusted("adapter", Named.of(config)) if config.lora.init_from else None
+    }
+    if config.train.init_from and not now.config.train.init_from:
+        began_with = (read_json_if_intact(run.basis / RECORD) or {}).get("start") or config.train.init_from
+        changes["train.init_from"] = str(_still_there(local_path(began_with)))
+    return replace(now, config=changed_config(now.config, changes)), None
+
+
+def _still_there(checkpoint: Path) -> Path:
+    if not (checkpoint / MANIFEST).is_file():
+        raise Refused(f"The run began from {checkpoint}, where that checkpoint is not to be found. Leave out --base.")
+    return checkpoint

@@ -37,12 +37,16 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the size of each file; default: 5")
     parser.add_argument("--model-path", metavar="FOLDER", help="where the files of the run's model.path are now")
+    parser.add_argument("--push", metavar="OWNER/NAME", help="upload it to this model on the hub, which is private")
+    parser.add_argument("--public", action="store_true", help="with --push: let everyone see it")
     add_json_option(parser)
 
 
 def run(arguments: Namespace) -> int:
     if not 0 < arguments.shard_gb < 1e6:
         raise Refused(f"--shard-gb is a size above 0, not {arguments.shard_gb:g}.")
+    if arguments.public and not arguments.push:
+        raise Refused("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
     if is_url(arguments.out):
         raise Refused(f"{arguments.out} is a URL, and export writes a folder. Name one, and then copy it there.")
     try:
@@ -65,19 +69,24 @@ def run(arguments: Namespace) -> int:
         raise Refused(f"{max(saved, key=saved.count)} is named twice, and would count double. Name it once.")
     if arguments.adapter and len(saved) > 1:
         raise Refused("The mean of adapters is not the mean of what they learned. Leave out --adapter, to merge them.")
-    if not plan.config.model.is_custom and not installed("transformers"):
+    if (arguments.push or not plan.config.model.is_custom) and not installed("transformers"):
         raise Refused(f"export needs transformers. Run: {install_command('hf')}")
+    pushing = import_module("trainyard_plugins.export.pushing") if arguments.push else None
+    repository = pushing.open_repository(arguments.push, arguments.public) if pushing else None
     exporter = import_module("trainyard_plugins.export.exporter")
     shard_bytes = int(arguments.shard_gb * 1e9)
     done = exporter.export(plan, saved, out, arguments.dtype, arguments.adapter, shard_bytes)
+    address = pushing.push(out, repository, done.step) if pushing else None
     if arguments.json:
-        print_json({"ok": True, "dir": str(out), **asdict(done)})
+        print_json({"ok": True, "dir": str(out), **asdict(done), "url": address})
     else:
         what = f"the mean of steps {', '.join(map(str, sorted(done.steps)))}" if saved[1:] else f"step {done.step}"
         print(f"Wrote {what} to {arguments.out}: {done.parameters:,} parameters in {done.dtype}.")
         if stopped_early:
             print("That step has the lowest held-out loss, and train.patience ended the run. --last takes the newest.")
         print(f"Load it with: {done.load_with}")
+        if address:
+            print(f"Uploaded it to {address}, {'in public' if arguments.public else 'in private'}.")
         for remark in done.remarks:
             print(f"note: {remark}")
     return 0

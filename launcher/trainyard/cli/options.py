@@ -31,7 +31,12 @@ def add_job_options(parser: ArgumentParser) -> None:
 
 
 def add_config_options(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, group=option, +key=value or ~key")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="OVERRIDE",
+        help="key=value, group=option, +key=value or ~key. The first may be a YAML file or a run's folder",
+    )
     parser.add_argument(
         "--config-dir", "-cd", action="append", default=[], metavar="DIR", help="your own conf folder, on top of ours"
     )
@@ -49,6 +54,9 @@ def make_checker(arguments: Namespace, launching: bool = False) -> Checker:
 
 def command_words(arguments: Namespace) -> list[str]:
     """Returns the user's command without its overrides, to build the next one on."""
+    if "first_word" in arguments:
+        folders = [word for folder in arguments.typed_dirs for word in ("--config-dir", folder)]
+        return ["trainyard", arguments.command, arguments.first_word, *folders]
     folders = [word for folder in arguments.config_dir for word in ("--config-dir", folder)]
     name = ["--config-name", arguments.config_name] if arguments.config_name != "config" else []
     return ["trainyard", arguments.command, *folders, *name]

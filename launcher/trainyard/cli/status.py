@@ -9,6 +9,7 @@ from trainyard.launch.status import RunStatus
 from trainyard.sweeps.folder import SweepFolder
 from trainyard.sweeps.results import SweepResult
 from trainyard.sweeps.tables import print_results, write_results
+from trainyard.units import format_seconds
 
 configure = add_job_options
 
@@ -37,6 +38,9 @@ def _rows(status: RunStatus) -> list[tuple[str, object]]:
         ("state", ", ".join(filter(None, (status.state, status.detail)))),
         ("step", status.steps and f"{status.step} of {status.steps}"),
         ("loss", status.loss is not None and f"{status.loss:.4f}"),
+        ("held out", status.eval_loss is not None and f"{status.eval_loss:.4f} at step {status.eval_step}"),
+        ("speed", status.tokens_per_second and f"{status.tokens_per_second:,.0f} tokens/s"),
+        ("time left", status.seconds_left and f"about {format_seconds(status.seconds_left)}"),
         ("job", status.job),
         ("restarts", status.restarts),
         ("error", status.error),

@@ -9,12 +9,14 @@ from pathlib import Path
 from trainyard.errors import Refused
 from trainyard.jobs.handle import JobHandle, Logs, Status, remote_scheduler
 from trainyard.launch.cancel import cancel_runs
+from trainyard.launch.display import progress_line
 from trainyard.launch.status import observe, open_run
 from trainyard.plan import Plan
 from trainyard.redaction import redact
 from trainyard.runs.failures import last_lines
 from trainyard.runs.folder import UNDER_WAY, RunFolder, holds_sweep
-from trainyard.runs.journal import size_of
+from trainyard.runs.journal import Tail, latest_records, size_of
+from trainyard.storage import read_json_if_intact
 from trainyard.sweeps.folder import SweepFolder
 from trainyard.sweeps.results import collect, is_under_way
 
@@ -39,7 +41,11 @@ class FolderJob(JobHandle):
         for run in self.runs:
             with suppress(Refused):  # this notes the variables that it reads, whose values a traceback may hold
                 Plan.load(run.plan)
-        return _FolderLogs(lambda: [run.rank_log(rank) for run in self.runs] if rank is not None else self._all_logs())
+        if rank is not None:
+            return _FolderLogs(lambda: [run.rank_log(rank) for run in self.runs])
+        if self.sweep or self.runs[0].job.exists() or self.runs[0].launcher_log.exists():
+            return _FolderLogs(self._all_logs)
+        return _WithProgress(self._all_logs, self.runs[0])
 
     def _all_logs(self) -> list[Path]:
         if self.sweep:
@@ -85,3 +91,21 @@ class _FolderLogs(Logs):
                     file.seek(shown if size > shown else 0)
                     gained[str(log)], self.shown[log] = redact(file.read().decode(errors="replace")), file.tell()
         return gained
+
+
+class _WithProgress(_FolderLogs):
+    """For a run whose progress went to a terminal, and to no log."""
+
+    def __init__(self, files: Callable[[], list[Path]], run: RunFolder) -> None:
+        super().__init__(files)
+        self.metrics, self.steps = Tail(run.metrics), (read_json_if_intact(run.plan) or {}).get("steps", 0)
+
+    def tails(self, lines: int) -> dict[str, list[str]]:
+        self.metrics.offset = size_of(self.metrics.path)
+        progress = [progress_line(record, self.steps) for record in latest_records(self.metrics.path, lines)]
+        return super().tails(lines) | ({"progress": progress} if progress else {})
+
+    def news(self) -> dict[str, str]:
+        self.metrics.offset = min(self.metrics.offset, size_of(self.metrics.path))  # a resume cuts it back
+        progress = "".join(f"{progress_line(record, self.steps)}\n" for record in self.metrics.read())
+        return super().news() | ({"progress": progress} if progress else {})

@@ -102,6 +102,7 @@ class KubernetesJob(JobHandle):
             detail=self.seen.detail if self.under_way else None,
             error=self.error,
             exit_code=self.seen.exit_code,
+            **{name: known.get(name) for name in ("eval_loss", "eval_step", "tokens_per_second", "seconds_left")},
         )
 
     def cancel(self, now: bool, before_waiting: Callable[[], None]) -> None:

@@ -73,8 +73,12 @@ class Display:
             due = step % max(1, self.steps // PLAIN_LINES) == 0 or step == self.steps or "eval_loss" in record
             if not self.console.is_interactive and (due or time.time() - self.printed_at > SILENCE_SECONDS):
                 self.printed_at = time.time()
-                norm = "skipped" if record["skipped"] else f"norm before clipping {record['grad_norm']:.3g}"
-                self.say(f"step {step:{len(str(self.steps))}}/{self.steps}  {_summary(record)}  {norm}  {left} left")
+                self.say(f"{progress_line(record, self.steps)}  {left} left")
+
+
+def progress_line(record: dict[str, Any], steps: int) -> str:
+    norm = "skipped" if record["skipped"] else f"norm before clipping {record['grad_norm']:.3g}"
+    return f"step {record['step']:{len(str(steps))}}/{steps}  {_summary(record)}  {norm}"
 
 
 def _console(stream: TextIO, soft_wrap: bool) -> Console:

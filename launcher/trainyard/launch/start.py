@@ -24,6 +24,7 @@ from trainyard.resolver.report import Report
 from trainyard.resolver.submitter import is_remote
 from trainyard.runs.basis import keep_basis
 from trainyard.runs.branching import begin_branch
+from trainyard.runs.cache_users import note_user
 from trainyard.runs.folder import RunFolder, holds_sweep
 from trainyard.runs.store.fetching import bring_up_to_date
 from trainyard.runs.store.lease import Lease
@@ -129,6 +130,8 @@ def write_plan(plan: Plan, folder: RunFolder) -> None:
         if store:
             bring_up_to_date(folder, ObjectStore(store), plan.run_id)
         if plan.keeps_result:
+            if plan.data:
+                note_user(Path(plan.data.folder), folder)
             begin_branch(plan, folder)
             keep_basis(plan, folder)
     write_atomically(folder.config, f"# The resolved config, format 1. The workers obey plan.json.\n{text}")

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from trainyard.clusters.jobs import job_title, look_up_jobs
 from trainyard.clusters.scheduler import QueueEntry
 from trainyard.errors import Refused
 from trainyard.runs.folder import UNDER_WAY, QueuedJob, RunFolder, State
-from trainyard.runs.journal import last_with
+from trainyard.runs.journal import Record, last_with, latest_records
 from trainyard.runs.lock import FolderLock
 from trainyard.storage import read_json_if_intact
+
+RECENT_STEPS = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,10 @@ class RunStatus:
     detail: str | None  # where it runs, or why it waits
     error: str | None
     exit_code: int
+    eval_loss: float | None = None  # the latest
+    eval_step: int | None = None
+    tokens_per_second: float | None = None  # of the latest steps
+    seconds_left: float | None = None
 
     @property
     def under_way(self) -> bool:
@@ -79,19 +87,39 @@ def _observe(folder: RunFolder, queue: Mapping[QueuedJob, QueueEntry], is_tended
             state = "queued"
         else:
             state, error = "failed", _explain_silence(folder, job, entry)
-    last = last_with(folder.metrics, "step") or {}
+    recent, plan = latest_records(folder.metrics, RECENT_STEPS), read_json_if_intact(folder.plan) or {}
+    last, data = recent[-1] if recent else {}, plan.get("data")
+    evaluated = (last_with(folder.metrics, "eval_loss") if not data or data.get("held_out_samples") else None) or {}
+    pace = _pace(recent)
     return RunStatus(
         dir=folder.path,
         state=state,
         step=last.get("step", 0),
-        steps=(read_json_if_intact(folder.plan) or {}).get("steps"),
+        steps=plan.get("steps"),
         loss=last.get("loss"),
         restarts=recorded.get("restarts", 0),
         job=job.id if job else None,
         detail=detail,
         error=error,
         exit_code=recorded.get("exit_code", 1) if error else 0,
+        eval_loss=evaluated.get("eval_loss"),
+        eval_step=evaluated.get("step"),
+        tokens_per_second=_median_of("tokens_per_second", recent),
+        seconds_left=pace * (plan["steps"] - last["step"])
+        if pace and "steps" in plan and state != "finished"
+        else None,
     )
+
+
+def _median_of(field: str, records: Sequence[Record]) -> float | None:
+    values = [record[field] for record in records if record.get(field) is not None]
+    return median(values) if values else None
+
+
+def _pace(records: Sequence[Record]) -> float | None:
+    """Returns the seconds from one step's end to the next one's."""
+    times = [record["time"] for record in records if "time" in record]
+    return median(end - start for start, end in pairwise(times)) if times[1:] else _median_of("step_seconds", records)
 
 
 def _explain_silence(folder: RunFolder, job: QueuedJob | None, entry: QueueEntry | None) -> str:

@@ -71,6 +71,8 @@ class Plan:
     route: str | None = None  # for model=hf, the first that the ranks try; None if the check could not tell
     estimated_bytes: int | None = None  # of tensors on the fullest device
     estimated_step_seconds: float | None = None
+    estimated_parts: dict[str, float] | None = None  # of that step
+    estimated_memory: dict[str, int] | None = None  # the parts of those bytes
     keeps_result: bool = True  # false for a run that is only timed, which writes no last checkpoint
     memory_fix: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
     pause_step: int | None = None  # for a point of a pruned sweep, which also stops once it has diverged

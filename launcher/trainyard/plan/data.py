@@ -34,7 +34,7 @@ from trainyard.versions import installed
 SAMPLE = Path(__file__).parents[1] / "sample.txt"
 CACHE_FORMAT = 4
 SUMMARY, TRAIN_ROWS, HELD_OUT_ROWS = "summary.json", "train.bin", "held_out.bin"
-PLAIN_TEMPLATE = "plain"
+BUILT_IN_TEMPLATES = ("plain", "alpaca", "chatml")
 NO_COMMIT = "main"  # stands for a folder among data sets from the hub
 _OF_A_TEXT = (
     "column",
@@ -455,7 +455,7 @@ def is_bare_folder(folder: Path) -> bool:
 
 
 def _template_files(data: Data) -> tuple[Path, ...]:
-    if not data.has_messages or data.chat_template in (None, PLAIN_TEMPLATE):
+    if not data.has_messages or data.chat_template in (None, *BUILT_IN_TEMPLATES):
         return ()
     if names_a_model(data.chat_template or ""):
         found = gather_repository(data.chat_template or "")

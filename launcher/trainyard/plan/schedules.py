@@ -13,7 +13,7 @@ def learning_rate(plan: Plan, updates_done: int) -> float:
 def scheduled_rate(config: Config, steps: int, warmup_steps: int, updates_done: int) -> float:
     schedule, peak = config.schedule, config.optimizer.lr
     if updates_done < warmup_steps:
-        return peak * (updates_done + 1) / warmup_steps
+        return peak * (updates_done + (0 if schedule.warmup_from_zero else 1)) / warmup_steps
     if schedule.kind == "constant":
         return peak
     start = warmup_steps

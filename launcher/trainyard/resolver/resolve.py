@@ -10,8 +10,10 @@ from trainyard.plan import Plan
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.resolver.course import course_of
 from trainyard.resolver.deepspeed.config import deepspeed_config
-from trainyard.resolver.draft import Draft
-from trainyard.resolver.estimates.run_time import estimated_step_seconds
+from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.estimates.memory import device_memory
+from trainyard.resolver.estimates.run_time import estimated_parts, estimated_step_seconds
+from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.job_needs import node_memory_gib, save_ahead_seconds
 from trainyard.resolver.layouts.fallbacks import fallbacks
@@ -100,8 +102,17 @@ def _of_layout(draft: Draft) -> dict[str, Any]:
         "deepspeed": deepspeed_config(draft),
         "estimated_bytes": estimated_bytes(draft),
         "estimated_step_seconds": estimated_step_seconds(draft),
+        "estimated_parts": estimated_parts(draft),
+        "estimated_memory": _estimated_memory(draft),
         "memory_fix": _advised_changes(draft) if draft.facts.launching else {},
     }
+
+
+def _estimated_memory(draft: Draft) -> dict[str, int] | None:
+    try:
+        return asdict(device_memory(Workload.of(draft)))
+    except Underivable:
+        return None
 
 
 def _stored_fallbacks(draft: Draft) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from trainyard.errors import Refused
 from trainyard.host.cluster import SUBMISSION_VARIABLE
 from trainyard.host.hub import needs_token
 from trainyard.host.objects import SCHEMES, VARIABLES, store_urls
-from trainyard.plan.data import PLAIN_TEMPLATE, has_form_of_hub_model
+from trainyard.plan.data import BUILT_IN_TEMPLATES, has_form_of_hub_model
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.facts import Facts
 
@@ -108,7 +108,7 @@ def _is_path(name: str, value: str) -> bool:
     may_be_on_hub = name in _MAY_BE_ON_THE_HUB or (name == "data.chat_template" and has_form_of_hub_model(value))
     if may_be_on_hub:
         return value.startswith(("/", ".", "~")) or value.count("/") > 1 or os.path.isdir(value)  # noqa: PTH112
-    return "://" not in value and (name, value) != ("data.chat_template", PLAIN_TEMPLATE)
+    return "://" not in value and not (name == "data.chat_template" and value in BUILT_IN_TEMPLATES)
 
 
 def rules_left_to_the_job(facts: Facts) -> frozenset[str]:

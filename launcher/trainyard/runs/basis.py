@@ -13,12 +13,13 @@ from trainyard.host.downloads import MODEL_FILES, VOCABULARIES, tokenizer_files
 from trainyard.host.hub import cached_snapshot, hub_cache, tokenizer_name
 from trainyard.host.weight_files import weights_in
 from trainyard.plan import Plan, adapter
-from trainyard.plan.data import PLAIN_TEMPLATE, names_a_model
+from trainyard.plan.data import BUILT_IN_TEMPLATES, names_a_model
 from trainyard.plan.trainable import has_frozen_weights
-from trainyard.runs.checkpoints import newest_step
+from trainyard.runs.checkpoints import find_checkpoint, newest_step
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts, link_starts, starting_layers
-from trainyard.storage import content_checksum, drafting, read_json_if_intact, remove_drafts, write_json
+from trainyard.runs.store.fetching import local_path
+from trainyard.storage import content_checksum, drafting, is_url, read_json_if_intact, remove_drafts, write_json
 
 Part = Literal["model", "weights", "tokenizer", "template", "adapter"]
 COPIED: tuple[Part, ...] = ("model", "tokenizer", "template", "adapter")
@@ -41,7 +42,7 @@ class Named(NamedTuple):
         return cls(
             config.model.repository,
             None if tokenizer == "bytes" else tokenizer,
-            template if config.data.has_messages and template != PLAIN_TEMPLATE else None,
+            template if config.data.has_messages and template not in BUILT_IN_TEMPLATES else None,
             config.lora.init_from if config.task.requires.reference else None,
             (hub_cache(os.environ), hub_cache({**os.environ, **config.cluster.env})),
         )
@@ -92,7 +93,19 @@ def keep_basis(plan: Plan, folder: RunFolder) -> None:
                 shutil.copyfile(file, copies[name])
             record[part] = digests(copies)
         record["starts"] = link_starts(_layers(config, has_begun) if needs_start(config) else [], draft)
+        if config.train.init_from and not has_begun:
+            record["start"] = _start(config.train.init_from)
         write_json(draft / RECORD, record | {"checksum": content_checksum(record)})
+
+
+def _start(named: str) -> str:
+    """Names the checkpoint itself, as the newest one of a run may soon be another."""
+    found = find_checkpoint(local_path(named)).resolve()
+    return (
+        f"{named.partition('/checkpoints/step-')[0].rstrip('/')}/checkpoints/{found.name}"
+        if is_url(named)
+        else str(found)
+    )
 
 
 def _layers(config: Config, has_begun: bool) -> list[Path]:

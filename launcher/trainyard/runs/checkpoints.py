@@ -190,8 +190,12 @@ def progress_by_step(root: Path) -> dict[int, Mapping[str, Any]]:
 
 def prune(root: Path, keep: int, spared: int | None = None) -> None:
     steps = outdated(progress_by_step(root), keep)
+    remove_checkpoints(root, [step for step in steps if step != spared])
+
+
+def remove_checkpoints(root: Path, steps: Collection[int]) -> None:
     for old in list_checkpoints(root):
-        if old.step in steps and old.step != spared:
+        if old.step in steps:
             # The manifest leaves first: a kill halfway must not leave what looks like a checkpoint.
             twin = old.path.with_name(_OLD + old.path.name)
             twin.mkdir(exist_ok=True)

@@ -66,6 +66,8 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
         self.start = self.logs / "start.json"
+        self.spikes = self.logs / "spikes.jsonl"
+        self.report = self.path / "report.html"
         self.stalls = self.logs / "stalls.json"
         self.submitted = self.path / "submitted.json"
         self.job = self.path / "job.json"

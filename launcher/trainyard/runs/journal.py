@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -90,6 +91,18 @@ def _newest_first(path: Path, field: str) -> Iterator[tuple[int, Record]]:
 def last_with(path: Path, field: str) -> Record | None:
     """Returns the last record that has this field."""
     return next((record for _, record in _newest_first(path, field)), None)
+
+
+def latest_records(path: Path, count: int) -> list[Record]:
+    return [record for _, record in islice(_newest_first(path, "step"), count)][::-1]
+
+
+def all_records(path: Path) -> Iterator[Record]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in iter(lambda: file.readline(LONGEST_LINE_BYTES), b""):
+            record = _parse(line)
+            if record and "step" in record:
+                yield record
 
 
 def _last_up_to(path: Path, step: int) -> tuple[int, Record]:

@@ -20,11 +20,12 @@ from trainyard.storage import read_json_if_intact
 SMOOTHED_SHARE, MOST_SMOOTHED_STEPS = 0.1, 1000  # the last steps whose mean counts, as one batch is mostly noise
 _OF_EVERY_STEP = (
     "step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "optimizer_seconds", "tokens_per_second",
-    "step_seconds", "mfu", "peak_memory_bytes",
+    "step_seconds", "mfu", "peak_memory_bytes", "data_seconds", "forward_seconds", "backward_seconds",
+    "communication_seconds", "tokens", "epoch", "time",
 )  # fmt: skip
 _OF_PAIRS = ("reward_chosen", "reward_rejected", "reward_margin", "accuracy")
 _BETTER_IF_HIGHER = ("accuracy", "reward_margin", "_per_second", "mfu")
-_NOT_SMOOTHED = ("step", "peak_memory_bytes")
+_NOT_SMOOTHED = ("step", "peak_memory_bytes", "tokens", "epoch", "time")
 
 
 def with_metric(settings: Sweep, configs: Sequence[Config], earlier: tuple[str, str] | None) -> Sweep:
@@ -100,10 +101,10 @@ def _never_reported(metric: str, known: set[str]) -> str:
     )
 
 
-def value_of(run: RunFolder, metric: str) -> float | None:
+def value_of(run: RunFolder, metric: str, step: int | None = None) -> float | None:
     """Returns None if the last value is not finite: a diverged run must not rank by its earlier steps."""
-    last = last_with(run.metrics, metric) or {}
-    if metric.startswith("eval_"):
+    last = (record_of(run.metrics, step) if step else last_with(run.metrics, metric)) or {}
+    if metric.startswith("eval_") and not step:
         last = _best_record(run) or last
     if not isinstance(last.get(metric), int | float):
         return None

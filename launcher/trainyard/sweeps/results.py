@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ class SweepResult:
         """Returns commands, by their headings."""
         of_groups = {f"The best point with {group}": command for group, command in self.group_commands.items()}
         return of_groups or ({"The best point": self.best_command} if self.best_command else {})
+
+    @cached_property
+    def swept(self) -> list[str]:
+        return list(dict.fromkeys(name for point in self.points for name in point.values))
 
     @property
     def counts(self) -> dict[str, int]:

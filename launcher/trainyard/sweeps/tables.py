@@ -75,12 +75,8 @@ def _listed(points: Sequence[CheckedPoint], total: int) -> list[str]:
     return lines
 
 
-def _swept(result: SweepResult) -> list[str]:
-    return list(dict.fromkeys(name for point in result.points for name in point.values))
-
-
 def print_results(result: SweepResult, stream: TextIO) -> None:
-    swept = _swept(result)
+    swept = result.swept
     rows = [["rank", result.metric, *swept, "state", "step", "point", ""]]
     groups = [list(points) for _, points in groupby(result.points, lambda point: point.group)]
     shown = [point for points in groups for point in points[: max(1, MAX_ROWS // len(groups))]]
@@ -115,11 +111,11 @@ def print_results(result: SweepResult, stream: TextIO) -> None:
 def write_results(result: SweepResult, folder: SweepFolder) -> None:
     write_json(folder.json, result.to_json())
     write_atomically(folder.csv, _csv(result))
-    write_atomically(folder.html, results_page(result, _swept(result)))
+    write_atomically(folder.html, results_page(result))
 
 
 def _csv(result: SweepResult) -> str:
-    swept, text = _swept(result), io.StringIO()
+    swept, text = result.swept, io.StringIO()
     rows: list[list[object]] = [["rank", result.metric, *swept, "state", "step", "point", "error", "pruned"]]
     for point in result.points:
         values = (point.values.get(name) for name in swept)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.mesh import Axis
 from trainyard_plugins.base.sequences import own_tokens
 
@@ -36,7 +37,8 @@ class _Exchange(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
         ctx.way_back = (received, sent, axis)
         result = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=axis.group)
+        with communicating():
+            dist.all_to_all_single(result, rows.contiguous(), received, sent, group=axis.group)
         return result
 
     @staticmethod
@@ -57,7 +59,8 @@ class _SwapParts(torch.autograd.Function):
 
 def _swapped(parts: Tensor, axis: Axis) -> Tensor:
     result = parts.new_empty(parts.shape)
-    dist.all_to_all_single(result, parts.contiguous(), group=axis.group)
+    with communicating():
+        dist.all_to_all_single(result, parts.contiguous(), group=axis.group)
     return result
 
 
@@ -68,7 +71,8 @@ def swap_parts(parts: Tensor, axis: Axis) -> Tensor:
 
 def _gathered(part: Tensor, axis: Axis) -> Tensor:
     parts = part.new_empty(axis.size, *part.shape)
-    dist.all_gather_into_tensor(parts.flatten(0, 1), part.contiguous(), group=axis.group)
+    with communicating():
+        dist.all_gather_into_tensor(parts.flatten(0, 1), part.contiguous(), group=axis.group)
     return parts.movedim(0, 1).flatten(1, 2)
 
 
@@ -76,7 +80,8 @@ def _summed_part(whole: Tensor, axis: Axis) -> Tensor:
     own_tokens(whole, axis)  # refuses rows that do not divide
     parts = whole.unflatten(1, (axis.size, -1)).movedim(1, 0).contiguous()
     own = torch.empty_like(parts[0])
-    dist.reduce_scatter_tensor(own, parts.flatten(0, 1), group=axis.group)
+    with communicating():
+        dist.reduce_scatter_tensor(own, parts.flatten(0, 1), group=axis.group)
     return own
 
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainyard_plugins.base.clock import communicating
+
 
 class Exchange:
     """Messages on their way, with the interface of torch's Work."""
@@ -26,7 +28,8 @@ class Exchange:
 
     def wait(self) -> None:
         while self.messages:
-            self.messages.pop().wait()
+            with communicating():
+                self.messages.pop().wait()
 
 
 class Reduction:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainyard.plan import Degrees
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.messages import decode, encode
 
 # A new group does not inherit the first one's timeout, and torch's default is 10 minutes under NCCL.
@@ -26,7 +27,8 @@ class Axis:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
+            with communicating():
+                dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def gather(self, value: Any, to_first: bool = False) -> list[Any]:

@@ -18,6 +18,12 @@ def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(size)
 
 
+def _as_in_transformers(seed: int, epoch: int, size: int) -> np.ndarray:
+    import torch  # which the launcher needs for no other order
+
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed + epoch)).numpy()
+
+
 class _Scrambled:
     """A shuffle that needs no table: a Feistel network over the next power of four, applied until it lands inside."""
 
@@ -43,19 +49,22 @@ class Order:
     def __init__(self, plan: Plan, samples: int) -> None:
         self.seed, self.sizes, self.course = plan.config.train.seed, plan.batch, plan.course
         self.counts = [rows for rows, _ in plan.data.sources] if plan.data and self.course.phases else [samples]
+        self._kind = plan.config.train.order
         self._firsts = [0, *accumulate(self.counts)]
         self._most_listed = MOST_LISTED if plan.config.data.in_place else samples
         self._shuffles: dict[int, tuple[int, np.ndarray | _Scrambled]] = {}  # by source, with its epoch
+
+    def _shuffle(self, epoch: int, size: int) -> np.ndarray | _Scrambled:
+        if self._kind == "transformers":
+            return _as_in_transformers(self.seed, epoch, size)
+        return (_permutation if size <= self._most_listed else _Scrambled)(self.seed, epoch, size)
 
     def sample(self, position: int) -> int:
         source, place = self.course.phase_at(position).at(position) if self.course.phases else (0, position)
         size = self.counts[source]
         epoch, index = divmod(place, size)
         if self._shuffles.get(source, (None,))[0] != epoch:
-            self._shuffles[source] = (
-                epoch,
-                (_permutation if size <= self._most_listed else _Scrambled)(self.seed, epoch, size),
-            )
+            self._shuffles[source] = (epoch, self._shuffle(epoch, size))
         return self._firsts[source] + int(self._shuffles[source][1][index])
 
     def batch(self, number: int) -> list[int]:

@@ -15,6 +15,7 @@ from trainyard.storage import move_folder
 from trainyard_plugins.checkpoints.reader import BUFFER, Checkpoint
 from trainyard_plugins.checkpoints.resume import open_named
 from trainyard_plugins.export.averages import mean_of
+from trainyard_plugins.export.card import model_card
 from trainyard_plugins.export.loading import load_line, server_remarks
 from trainyard_plugins.export.shards import Converter, write_shards
 from trainyard_plugins.export.sources import with_sources
@@ -35,7 +36,7 @@ def export(
     plan: Plan, saved: Sequence[Path], out: Path, dtype: str | None, adapter: bool, shard_bytes: int
 ) -> Exported:
     """Writes the mean of `saved`. The paths are absolute: the Plan's own start where the run was started."""
-    load_with = load_line(plan, out, adapter)
+    load_with, trained, name = load_line(plan, out, adapter), plan, out.name
     try:
         with plan.in_working_dir(), _filling(out) as draft:
             plan, sources = with_sources(plan)
@@ -49,9 +50,10 @@ def export(
                 from trainyard_plugins.export.hugging_face import write_model
 
                 parameters = write_model(plan, sources, checkpoints, draft, converted, adapter, shard_bytes)
+            steps = [checkpoint.progress["step"] for checkpoint in checkpoints]
+            (draft / "README.md").write_text(model_card(trained, name, steps, adapter), encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"The export to {out} failed, and was removed: {error}.") from error
-    steps = [checkpoint.progress["step"] for checkpoint in checkpoints]
     return Exported(steps[0], steps, parameters, converted.dtype, load_with, server_remarks(plan, adapter))
 
 

@@ -28,7 +28,7 @@ def server_remarks(plan: Plan, adapter: bool) -> list[str]:
         remarks.append(f"vLLM refuses a rank above {VLLM_RANK} unless --max-lora-rank is at least {config.lora.rank}.")
     if adapter and config.model.quantize != "none":
         remarks.append(
-            "These adapters learned on 4-bit weights. On the unrounded ones they give a slightly other model."
+            "These adapters learned on rounded weights. On the unrounded ones they give a slightly other model."
         )
     if not config.model.is_custom and tokenizer_name(config) == "bytes":
         remarks.append("llama.cpp's converter knows tokenizers by a list, and refuses the bytes tokenizer.")

@@ -28,8 +28,9 @@ def run_tokenizer(config: Config, sources: Sources) -> Any:
         raise Refused(f"The run's tokenizer {name} cannot be loaded: {cause}. Put it back where it was.") from error
     if config.data.is_built_in:
         add_tokens(tokenizer, config.data.added_tokens)
+    opens_texts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
     tokenizer.chat_template = (
-        chosen_template(replace(config.data, chat_template=sources.template)) or tokenizer.chat_template
+        chosen_template(replace(config.data, chat_template=sources.template), opens_texts) or tokenizer.chat_template
     )
     return tokenizer
 

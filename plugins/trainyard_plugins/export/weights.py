@@ -158,12 +158,13 @@ class RunWeights:
 
 
 def _roundings(model: Any, whole: Collection[str], plan: Plan) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Returns for each parameter in 4 bits the function that rounds it."""
-    from trainyard_plugins.models.converters.nf4 import linear_layers, rounded, rounded_stack  # needs bitsandbytes
+    """Returns for each parameter in 4 or 8 bits the function that rounds it."""
+    from trainyard_plugins.models.converters.quantized import linear_layers, rounded, rounded_stack  # an extra
 
-    found = {f"{name}.weight": partial(rounded, layer) for name, layer in linear_layers(model).items()}
+    kind = plan.config.model.quantize
+    found = {f"{name}.weight": partial(rounded, layer, kind) for name, layer in linear_layers(model).items()}
     if plan.quantizes_experts:
-        found |= {name: partial(rounded_stack, *place) for name, place in expert_stacks(model).items()}
+        found |= {name: partial(rounded_stack, *place, kind) for name, place in expert_stacks(model).items()}
     return {name: rounding for name, rounding in found.items() if name not in whole}
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.collectives import exchange
 from trainyard_plugins.base.mesh import Axis
 
@@ -15,7 +16,8 @@ def visit_experts(rows: Tensor, counts: Tensor, ep: Axis, apply_local: Callable[
     if ep.size == 1:
         return apply_local(rows, counts)
     arriving = torch.empty_like(counts)
-    dist.all_to_all_single(arriving, counts, group=ep.group)
+    with communicating():
+        dist.all_to_all_single(arriving, counts, group=ep.group)
     # The layer's one wait for the device: an exchange takes its sizes from the host.
     sent, received = torch.stack([counts, arriving]).view(2, ep.size, -1).sum(dim=2).tolist()
     local = torch.arange(len(counts), device=rows.device) % (len(counts) // ep.size)

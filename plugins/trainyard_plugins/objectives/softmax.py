@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.formulas import Formula
 from trainyard_plugins.base.mesh import Axis
 
@@ -37,7 +38,8 @@ def chunk_loss(logits: Tensor, targets: Tensor, scale: float | Tensor, vocabular
 
 def _largest_of_ranks(largest: Tensor, axis: Axis) -> Tensor:
     if axis.size > 1:
-        dist.all_reduce(largest, dist.ReduceOp.MAX, axis.group)
+        with communicating():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, axis.group)
     return largest
 
 

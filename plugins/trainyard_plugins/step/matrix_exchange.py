@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainyard.plan.groups import ROUND_ELEMENTS
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.mesh import Axis, Mesh
 from trainyard_plugins.state.slices import OwnedSlice
 from trainyard_plugins.step.matrix_owners import Matrix, Turn, assign_turns
@@ -148,7 +149,8 @@ class MatrixExchange:
         messages += [dist.P2POp(dist.isend, tensor, group=group, group_peer=rank) for tensor, rank in sent]
         if messages:
             for work in dist.batch_isend_irecv(messages):
-                work.wait()  # under NCCL it is the stream that waits
+                with communicating():
+                    work.wait()  # under NCCL it is the stream that waits
 
 
 def _swap_numbers(outgoing: list[list[int]], peers: Axis, device: torch.device) -> list[list[int]]:

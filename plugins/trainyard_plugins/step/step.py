@@ -6,6 +6,7 @@ Muon adds its own passes and messages.
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from trainyard.plan import Plan
 from trainyard.plan.schedules import learning_rate
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.optimizers.shards import Scaling
 from trainyard_plugins.state.rank_state import RankState
 from trainyard_plugins.state.slices import OwnedSlice
@@ -71,10 +73,11 @@ class Step:
             self.totals[3:].copy_(metric_sums, non_blocking=True)
         self.totals[1].copy_(loss_sum, non_blocking=True)
         self.totals[2].fill_(stop)
-        self.state.synchronize()  # for reductions on other streams, and as backward is not the step's time
-        started = time.perf_counter()
-        if self.plan.wait_for_reduction:
-            self.state.wait()
+        with communicating() if self.mesh.data.size > 1 else nullcontext():
+            self.state.synchronize()  # for reductions on other streams, and as backward is not the step's time
+            started = time.perf_counter()
+            if self.plan.wait_for_reduction:
+                self.state.wait()
         gradients = self.state.gradients()
         self._sum_squares(gradients)
         self.share_totals()

@@ -17,6 +17,7 @@ from trainyard.plan import Plan
 from trainyard.registry import load_plugin
 from trainyard.runs.checkpoints import OPTIMIZER_PREFIX
 from trainyard_plugins.base.batch import Batch
+from trainyard_plugins.base.clock import CLOCK
 from trainyard_plugins.base.devices import allow_tf32
 from trainyard_plugins.base.heartbeat import beat, long_work
 from trainyard_plugins.base.mesh import build_mesh
@@ -237,19 +238,9 @@ class Trainer:
     def step(self, stop: bool = False) -> dict[str, Any]:
         """Takes a step, and returns its line of metrics. If any rank passes `stop`, all get `stop_agreed`."""
         self.prepare()
-        started, mesh, step = time.perf_counter(), self.mesh, self.steps_done + 1
-        is_first = not self._has_stepped  # which builds kernels
-        beat(f"loading the samples of step {step}", is_first)
-        self.batches, count, tokens = self.next_batches()
-        torch.manual_seed(seed_generators(self.plan.config.train.seed, self.steps_done, mesh.data.rank, mesh.pipe.rank))
-        beat(f"in forward or backward of step {step}", is_first)
-        loss_sum = self.engine.backward(self.batches, self.optimizer.loss_weight(count))
-        beat(f"loading the samples of step {step + 1}", is_first)
-        computed = time.perf_counter()
-        self.source.prefetch(step)
-        self.seconds_alone += time.perf_counter() - computed
-        beat(f"in the update of step {step}", is_first)
-        record = asdict(self.optimizer.run(loss_sum, count, stop, self._take_sums()))
+        started, step = time.perf_counter(), self.steps_done + 1
+        with CLOCK.step(self.mesh.device):
+            record, count, tokens = self._update(step, stop)
         own = self._summarize(record.pop("metric_sums"), count)
         if taken := own.keys() & {*record, "step"}:
             raise Refused(f"Every step reports {min(taken)} already. Give your objective's metric another name.")
@@ -258,7 +249,31 @@ class Trainer:
         self._step_ended = time.perf_counter()
         seconds = self._step_ended - started
         rates = {f"{self.objective.count_name}_per_second": count / seconds, "tokens_per_second": tokens / seconds}
-        return {"step": step, **record, **own, **rates, "step_seconds": seconds}
+        parts = {f"{name}_seconds": value for name, value in CLOCK.take().items()}
+        return {"step": step, **record, **self._progress(), **own, **rates, "step_seconds": seconds, **parts}
+
+    def _update(self, step: int, stop: bool) -> tuple[dict[str, Any], int, int]:
+        mesh, is_first = self.mesh, not self._has_stepped  # which builds kernels
+        beat(f"loading the samples of step {step}", is_first)
+        with CLOCK.part("data"):
+            self.batches, count, tokens = self.next_batches()
+        torch.manual_seed(seed_generators(self.plan.config.train.seed, self.steps_done, mesh.data.rank, mesh.pipe.rank))
+        beat(f"in forward or backward of step {step}", is_first)
+        with CLOCK.part("backward"):  # the engine marks its forward passes
+            loss_sum = self.engine.backward(self.batches, self.optimizer.loss_weight(count))
+        beat(f"loading the samples of step {step + 1}", is_first)
+        computed = time.perf_counter()
+        with CLOCK.part("data"):
+            self.source.prefetch(step)
+        self.seconds_alone += time.perf_counter() - computed
+        beat(f"in the update of step {step}", is_first)
+        return asdict(self.optimizer.run(loss_sum, count, stop, self._take_sums())), count, tokens
+
+    def _progress(self) -> dict[str, float]:
+        plan = self.plan
+        learned = plan.course.learned_by(self.steps_done, plan.batch.global_size)
+        tokens = {"tokens": learned * plan.config.data.seq_len} if plan.data else {}
+        return {**tokens, "epoch": learned / (plan.course.epoch or len(self.samples)), "time": time.time()}
 
     def close(self) -> None:
         self.engine.close()

@@ -116,11 +116,11 @@ def transformers_model(plan: Plan) -> tuple[Any, dict[str, nn.Parameter]]:
     return model, {stored_name(name): parameter for name, parameter in model.named_parameters()}
 
 
-def _round_to_four_bits(model: Any, with_experts: bool) -> None:
+def _round_frozen(model: Any, kind: str, with_experts: bool) -> None:
     """Each frozen weight goes through bitsandbytes and back. Only the choice of layers is the run's own."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes import functional as bnb
 
-    from trainyard_plugins.models.converters.nf4 import linear_layers
+    from trainyard_plugins.models.converters.quantized import linear_layers
     from trainyard_plugins.models.hf.parallel.experts import expert_stacks
 
     matrices = [
@@ -129,10 +129,13 @@ def _round_to_four_bits(model: Any, with_experts: bool) -> None:
     for experts, name in expert_stacks(model).values() if with_experts else ():
         matrices += [matrix.T if experts.is_transposed else matrix for matrix in getattr(experts, name)]
     for matrix in matrices:
-        if not matrix.requires_grad:
-            matrix.copy_(
-                dequantize_4bit(*quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4"))
-            )
+        if matrix.requires_grad:
+            continue
+        if kind == "nf4":
+            codes, state = bnb.quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4")
+            matrix.copy_(bnb.dequantize_4bit(codes, state))
+        else:
+            matrix.copy_(bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(matrix.half().contiguous())[:2]))
 
 
 def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> PlainModel:
@@ -145,7 +148,7 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
             weights[name].detach().copy_(source.read(name, Box.whole(weights[name].shape)))
             weights[name].requires_grad_(False)
     if plan.config.model.quantize != "none":
-        _round_to_four_bits(model, plan.quantizes_experts)
+        _round_frozen(model, plan.config.model.quantize, plan.quantizes_experts)
 
     def balancing(result: Any) -> Any:
         imbalance = getattr(result, "aux_loss", None)

@@ -16,6 +16,10 @@ FROM_FILES = _kinds("text", "chat", "tokens", "preference")
 TEMPLATED = _kinds("chat", "preference")
 MIXED = Needs("a list in data.path or data.dataset", lambda c: FROM_FILES.holds(c) and len(c.data.entries) > 1)
 STREAMED_TEXT = Needs("data=text, packed", lambda c: c.data.kind == "text" and c.data.may_stream)
+KEPT_WHOLE = Needs(
+    "data=chat, tokens or preference, or data.whole_texts",
+    lambda c: FROM_FILES.holds(c) and (c.data.kind != "text" or c.data.whole_texts),
+)
 DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset)
 OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
 # What a file may hold that preparation cannot pass on to the model.
@@ -106,7 +110,18 @@ class Data:
     )
     seq_len: int = chosen(64, "Tokens in a sequence.", LEARNING, at_least=1)
     overlong: Literal["refuse", "drop", "cut"] = key(
-        "refuse", "What becomes of a record that no sequence holds.", LEARNING, _kinds("chat", "tokens", "preference")
+        "refuse", "What becomes of a record that no sequence holds.", LEARNING, KEPT_WHOLE
+    )
+    whole_texts: bool = key(False, "Keep each text in one sequence, as a conversation is.", LEARNING, _kinds("text"))
+    learn: Literal["answers", "all", "as_in_trl"] = key(
+        "answers",
+        "The tokens of a conversation that count. as_in_trl is all, but for a record's prompt field; it gives a prompt "
+        "and an answer of plain text no template.",
+        LEARNING,
+        _kinds("chat"),
+    )
+    input_separator: Literal["blank_line", "newline", "none"] = key(
+        "blank_line", "What stands between a record's prompt and its input.", OPERATIONAL, _kinds("chat")
     )
     keep_tail: bool = key(
         True,
@@ -123,7 +138,7 @@ class Data:
     )
     chat_template: str | None = key(
         None,
-        "plain, a file with a Jinja chat template, or a model that has one. Unset: the tokenizer's.",
+        "plain, alpaca, chatml, a file with a Jinja chat template, or a model that has one. Unset: the tokenizer's.",
         OPERATIONAL,
         TEMPLATED,
     )
@@ -226,10 +241,14 @@ class Data:
         return replace(self, **own)
 
     @property
+    def keeps_texts_whole(self) -> bool:
+        return self.kind == "text" and self.whole_texts
+
+    @property
     def may_stream(self) -> bool:
         """Says whether the keys let sequences be cut from a stream of tokens, which then needs no rows."""
         holds_out_rows = self.eval_fraction and not self.isolate_held_out
-        return self.is_built_in and self.in_place and self.packing and not holds_out_rows
+        return self.is_built_in and self.in_place and self.packing and not (holds_out_rows or self.keeps_texts_whole)
 
     @property
     def eval_paths(self) -> tuple[str, ...]:

@@ -28,8 +28,8 @@ class Model:
     pretrained: bool = key(
         True, "Start from the weights at model.path; false takes its config alone.", LEARNING, FROM_PATH
     )
-    quantize: Literal["none", "nf4"] = key(
-        "none", "nf4 keeps the frozen linear layers of a LoRA run in 4 bits, which is QLoRA.", LEARNING
+    quantize: Literal["none", "nf4", "int8"] = key(
+        "none", "nf4 keeps the frozen linear layers of a LoRA run in 4 bits, which is QLoRA, and int8 in 8.", LEARNING
     )
     freeze: tuple[str, ...] = key((), "Modules or parameters that do not train, by name or pattern.", LEARNING, WHOLE)
     train_only: tuple[str, ...] = key(

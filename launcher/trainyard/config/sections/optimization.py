@@ -85,6 +85,9 @@ class Schedule:
         at_least=0,
         at_most=1,
     )
+    warmup_from_zero: bool = key(
+        False, "The first step has a rate of 0, and the peak comes a step later, as in transformers.", LEARNING
+    )
     final_fraction: float = key(
         0.1,
         "The rate at the end, as a share of the peak.",

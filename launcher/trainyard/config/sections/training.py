@@ -121,6 +121,9 @@ class Train:
         at_most=1e16,
     )
     seed: int = key(0, "Decides initial weights, sample order and dropout.", LEARNING, at_least=0, below=2**32)
+    order: Literal["own", "transformers"] = key(
+        "own", "transformers shuffles the samples as its Trainer does with the same seed.", LEARNING
+    )
     recompute: bool | Literal["selective"] = chosen(
         False,
         "Recompute each block in backward, to save memory. selective keeps its matrix products and attention.",

@@ -27,7 +27,7 @@ def has_starting_weights(draft: Draft) -> bool:
 def with_adapters(draft: Draft) -> Draft:
     config, survey = draft.config, draft.facts.survey
     if config.model.quantize != "none":
-        draft = with_choices(draft, {"lora.rank": QLORA_RANK}, "weights in 4 bits train through adapters")
+        draft = with_choices(draft, {"lora.rank": QLORA_RANK}, "quantised weights train through adapters")
     if draft.config.lora.rank and config.data.added_tokens and config.has_effect("data.added_tokens") and survey:
         layers = survey.embeddings[: 1 if config.task.has_score_head else 2]
         lacking = [layer for layer in layers if not lies_in(layer, survey.whole_modules(config.lora))]

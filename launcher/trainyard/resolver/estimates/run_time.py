@@ -82,6 +82,16 @@ def estimated_step_seconds(draft: Draft) -> float | None:
         return None
 
 
+def estimated_parts(draft: Draft) -> dict[str, float] | None:
+    """Returns that estimate in the parts that a run can time."""
+    try:
+        step = assumed_hardware(draft).step_time(Workload.of(draft))
+    except Underivable:
+        return None
+    compute, update = step.matrices + step.attention + step.memory + step.launches, step.update + step.offload
+    return {"compute": compute, "communication": max(0.0, step.total - compute - update), "update": update}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Totals:
     """Of several runs, one after the other."""

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from trainyard.plan.survey import NF4_BYTES
 from trainyard.resolver.estimates.muon import momentum_parameters
 from trainyard.resolver.estimates.workload import FP32, Share, Workload
 
@@ -34,10 +33,10 @@ def moment_bytes(work: Workload) -> float:
 
 
 def _frozen_weights(work: Workload, share: Share) -> int:
-    """Those in 4 bits count as so many weights of the usual size."""
+    """Quantised ones count as so many weights of the usual size."""
     trained, ep = work.trained(share), work.degrees.ep
     dense, experts = share.dense - (0 if work.adapters else trained.dense), share.experts - trained.experts
-    saved = (1 - NF4_BYTES / work.weight_bytes) * share.layers / work.shape.layers
+    saved = (1 - work.quantized_bytes / work.weight_bytes) * share.layers / work.shape.layers
     dense -= int(saved * (work.quantized + (work.quantized_experts if ep == 1 else 0)))
     experts -= int(saved * work.quantized_experts / ep) if ep > 1 else 0
     held = work.shard(replace(share, dense=dense, experts=experts)) if work.sharding.stage == 3 else dense + experts

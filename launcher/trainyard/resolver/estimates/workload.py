@@ -12,7 +12,7 @@ from trainyard.config.sections.numerics import Precision
 from trainyard.plan import BatchSizes, Degrees
 from trainyard.plan.shape import Shape
 from trainyard.plan.splitting import Cut, Splitting
-from trainyard.plan.survey import DOWN, EAGER, PACKED, UP, Survey
+from trainyard.plan.survey import DOWN, EAGER, NF4_BYTES, PACKED, UP, Survey
 from trainyard.resolver.attention import attention_kernels, has_dropout
 from trainyard.resolver.deepspeed.config import zero_settings
 from trainyard.resolver.draft import Draft, Underivable
@@ -78,8 +78,9 @@ class Workload:
     precision: Precision
     sharding: Sharding
     adapters: int  # LoRA parameters. With any, nothing else is trained
-    quantized: int  # frozen weights of linear layers that are kept in 4 bits
+    quantized: int  # frozen weights of linear layers that are kept in 4 or 8 bits
     quantized_experts: int
+    quantized_bytes: float  # of each of those
     trained_share: float  # of the parameters, under model.freeze and model.train_only
     cpu_has_bf16: bool = False
     moments: int  # fp32 values that the optimizer keeps for each weight
@@ -115,6 +116,7 @@ class Workload:
             adapters=draft.adapter_parameters,
             quantized=quantized_parameters(config, draft.facts.survey),
             quantized_experts=quantized_experts(config, draft.facts.survey) if draft.quantizes_experts else 0,
+            quantized_bytes=NF4_BYTES if config.model.quantize == "nf4" else 1 + FP32 / draft.shape.hidden,
             trained_share=trained_share(config, draft.shape, draft.facts.survey),
             moments=moment_count(draft),
             muon_shapes=_muon_shapes(draft),

@@ -24,25 +24,25 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 @rule("quantize", keys=("model.quantize", "lora.rank"))
 def quantize(draft: Draft) -> Iterator[Problem]:
-    """Weights in 4 bits cannot train, so adapters do. They are rounded in blocks that run along whole rows."""
+    """Quantised weights cannot train, so adapters do. They are rounded in blocks that run along whole rows."""
     config, survey, unquantized = draft.config, draft.facts.survey, {"model.quantize": "none"}
     if config.model.quantize == "none":
         return
     if not config.lora.rank:
         yield Problem(
-            "Weights in 4 bits are frozen, so nothing would train. QLoRA needs model=hf and lora.rank.",
+            "Quantised weights are frozen, so nothing would train. QLoRA needs model=hf and lora.rank.",
             [{"lora.rank": 16}, {"model": "hf", "lora.rank": 16}, unquantized],
         )
     elif config.parallel.tp > 1:
         yield Problem(
             "tp would cut the blocks in which weights are rounded, and so train another model. "
-            "Stage 3 spreads 4-bit weights over the ranks.",
+            "Stage 3 spreads quantised weights over the ranks.",
             [{"parallel.tp": 1, "sharding.stage": 3}, {"parallel.tp": 1}, unquantized],
             ("model.quantize", "parallel.tp"),
         )
     elif config.precision.fp8 != "none":
         yield Problem(
-            "A layer in 4 bits has no fp8 product.",
+            "A quantised layer has no fp8 product.",
             [{"precision.fp8": "none"}, unquantized],
             ("model.quantize", "precision.fp8"),
         )
@@ -50,14 +50,14 @@ def quantize(draft: Draft) -> Iterator[Problem]:
         share = survey.quantized_parameters(config.lora) / draft.shape.parameters
         cause = "these adapters began so" if survey.expert_stacks else "they are not two products around an activation"
         yield Problem(
-            f"The stacked experts are not quantised, as {cause}. Only {share:.0%} of this model is in 4 bits.",
+            f"The stacked experts are not quantised, as {cause}. Only {share:.0%} of this model is quantised.",
             severity=NOTE,
         )
 
 
 @rule("qlora-extra", keys=("model.quantize",))
 def qlora_extra(draft: Draft) -> Iterator[Problem]:
-    """The 4-bit format is bitsandbytes'."""
+    """The formats are bitsandbytes'."""
     if draft.config.model.quantize != "none" and not installed("bitsandbytes"):
         message = f"bitsandbytes is not installed. Run: {install_command('qlora')}"
         yield Problem(message, [{"model.quantize": "none"}], severity=ERROR if draft.needs_packages_here else WARNING)

@@ -31,6 +31,8 @@ Documents = Callable[[Iterable[Record], RecordCounts], Iterator[Segment]]
 def documents_of(data: Data, tokenizer: Tokenizer) -> Documents:
     if data.kind == "chat":
         return Conversations(data, tokenizer)
+    if data.keeps_texts_whole:
+        return partial(_whole_texts, tokenizer)
     return partial(_pre_tokenised if data.kind == "tokens" else _texts, tokenizer)
 
 
@@ -80,6 +82,17 @@ def _texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts
     special = SpecialTokens(tokenizer)
     for batch in text_batches(special, records, counts):
         yield from (Segment(words, divisible=True) for words in text_words(tokenizer, special, batch))
+
+
+def _whole_texts(tokenizer: Tokenizer, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
+    parts: list[np.ndarray] = []
+    for segment in _texts(tokenizer, records, counts):
+        if parts and segment.words[0] & STARTS:
+            yield Segment(np.concatenate(parts), divisible=False)
+            parts = []
+        parts.append(segment.words)
+    if parts:
+        yield Segment(np.concatenate(parts), divisible=False)
 
 
 def text_batches(special: SpecialTokens, records: Iterable[Record], counts: RecordCounts) -> Iterator[list[Part]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainyard.plan import Plan
 from trainyard_plugins.base.batch import Batch, DeviceBatch
 from trainyard_plugins.base.blueprint import Blueprint
+from trainyard_plugins.base.clock import CLOCK
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.engines.autocast import Autocast
 from trainyard_plugins.engines.deepspeed.regather import saving_no_weights
@@ -51,7 +52,7 @@ class EngineModule(nn.Module):
 
     def forward(self, incoming: Tensor) -> Tensor:
         batch = DeviceBatch(next(self.batches), self.mesh.device)
-        with self.autocast.applied(), self.saving():
+        with CLOCK.part("forward"), self.autocast.applied(), self.saving():
             hidden, loss = self.network(batch, None if self.mesh.is_first_stage else incoming, self.loss_weight)
         if loss is not None and self.mesh.reports_loss:
             self.loss_sum += loss.detach()

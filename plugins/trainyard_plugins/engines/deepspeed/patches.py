@@ -4,6 +4,7 @@ import importlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -20,6 +21,7 @@ from torch import nn
 from trainyard.errors import Refused
 from trainyard.versions import deepspeed_problem
 from trainyard_plugins.base import direct_exchange
+from trainyard_plugins.base.clock import communicating
 from trainyard_plugins.base.mesh import Mesh, group_of
 from trainyard_plugins.base.patching import patch, patched
 
@@ -75,6 +77,7 @@ def start_deepspeed(mesh: Mesh) -> None:
     if mesh.device.type == "cpu":
         patch(deepspeed.comm.comm.cdb, "all_gather_function", direct_exchange.all_gather)
         patch(deepspeed.comm.comm.cdb, "reduce_scatter_function", direct_exchange.reduce_scatter)
+    _time_collectives(deepspeed.comm.comm.cdb)
     patch(groups, "mpu", None)
     patch(groups, "mesh_device", None)
     for table, axis in (
@@ -84,6 +87,23 @@ def start_deepspeed(mesh: Mesh) -> None:
         table.clear()
         if mesh.expert.size > 1:
             table[expert_group_name(mesh)] = axis.group
+
+
+def _time_collectives(backend: Any) -> None:
+    def timed(method: Any, *arguments: Any, **options: Any) -> Any:
+        with communicating():
+            return method(backend, *arguments, **options)
+
+    for name in (
+        "all_reduce",
+        "reduce",
+        "all_gather",
+        "all_gather_into_tensor",
+        "reduce_scatter_tensor",
+        "send",
+        "recv",
+    ):
+        patch(backend, name, partial(timed, getattr(type(backend), name)))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ CONVERTERS = {
     "lora.rank": "trainyard_plugins.models.converters.lora:with_adapters",
     "model.freeze": "trainyard_plugins.models.converters.freezing:with_frozen_parts",
     "model.train_only": "trainyard_plugins.models.converters.freezing:with_frozen_parts",
-    "model.quantize": "trainyard_plugins.models.converters.nf4:with_nf4",
+    "model.quantize": "trainyard_plugins.models.converters.quantized:with_quantized",
     "precision.fp8": "trainyard_plugins.models.converters.fp8:with_fp8",
 }
 

@@ -17,6 +17,7 @@ from trainyard_plugins.training.callbacks.pausing import Pausing
 from trainyard_plugins.training.callbacks.profiling import Profiling
 from trainyard_plugins.training.callbacks.saving import Saving
 from trainyard_plugins.training.callbacks.sending import Sending
+from trainyard_plugins.training.callbacks.slowness import Slowness
 from trainyard_plugins.training.callbacks.spikes import Spikes
 from trainyard_plugins.training.callbacks.stragglers import Stragglers
 from trainyard_plugins.training.callbacks.usage import Usage
@@ -34,6 +35,7 @@ def run_callbacks(
     if trainer.mesh.world.rank == 0:
         callbacks.append(EnvironmentFile(trainer, folder))
         callbacks += [Usage(trainer.plan, trainer.mesh.device), MetricsFile(folder, trainer.steps_done)]
+        callbacks.append(Slowness(trainer.plan, folder))
         callbacks.append(Tracking(trainer.plan, folder, trainer.steps_done, notify))
     if trainer.mesh.data.size > 1:
         callbacks.append(Stragglers(trainer, notify))

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from trainyard.runs.folder import RunFolder
+from trainyard.runs.submitted import software
 from trainyard.storage import write_json
 from trainyard.versions import recorded_versions
 from trainyard_plugins.base.callback import Callback
@@ -16,6 +17,7 @@ class EnvironmentFile(Callback):
 
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         self.trainer, self.path = trainer, folder.environment
+        self.code = software(trainer.plan)["code"]
         self._write()
 
     def after_step(self, record: dict[str, Any]) -> None:
@@ -28,6 +30,7 @@ class EnvironmentFile(Callback):
         environment = {
             "python": platform.python_version(),
             "packages": recorded_versions(),
+            "code": self.code,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
             "backend": dist.get_backend(),
             "threads": torch.get_num_threads(),

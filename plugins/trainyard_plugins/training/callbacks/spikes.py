@@ -4,6 +4,7 @@ from typing import Any
 
 from trainyard.config.overrides import run_dir_override
 from trainyard.errors import RunFailed
+from trainyard.runs import journal
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.skips import batch_number, write_skips
 from trainyard_plugins.base.callback import Callback, RunContext
@@ -37,6 +38,8 @@ class Spikes(Callback):
         found = f"Step {step} is a spike: {', and '.join(spikes)}. Its samples are {listed}"
         shows = shlex.join(["trainyard", "data", f"--step={step}", run_dir_override(self.folder.path)])
         found += f"; `{shows}` shows them." if self.trainer.plan.data else "."
+        if self.trainer.mesh.world.rank == 0:
+            journal.append(self.folder.spikes, {"step": step, "found": ", and ".join(spikes), "samples": listed})
         if self.settings.on_spike == "warn":
             self.notify(found)
             return

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice
+from trainyard_plugins.data.prepare.chat.built_in import ALPACA_INPUT
 from trainyard_plugins.data.prepare.chat.conversations import Conversation, Message, conversation_of, function_of
 from trainyard_plugins.data.prepare.chat.forms import forms_of, in_doubt
 from trainyard_plugins.data.prepare.chat.markers import Part
@@ -44,7 +45,35 @@ class SampleMaker:
         self._special, self._memory, self._stops = SpecialTokens(tokenizer), Memory(), set[str]()
 
     def samples(self, record: Any, notices: Notices) -> list[Sample]:
-        return self.of_conversation(conversation_of(record, notices), notices)
+        fields = self._with_input_in_prompt(record) if isinstance(record, dict) else {"messages": record}
+        conversation = conversation_of(fields if isinstance(record, dict) else record, notices)
+        if self._data.learn == "as_in_trl" and _is_plain_pair(fields):
+            return [self._without_template(*conversation.messages)] if conversation.learned else []
+        samples = self.of_conversation(conversation, notices)
+        if self._data.learn == "answers":
+            return samples
+        skips_prompt = self._data.learn == "as_in_trl" and "messages" not in fields
+        return [
+            Sample(sample.text, [(sample.learned[0][0] if skips_prompt else 0, len(sample.text))], [])
+            for sample in samples
+        ]
+
+    def _with_input_in_prompt(self, fields: dict[str, Any]) -> dict[str, Any]:
+        usual = ALPACA_INPUT if self._data.chat_template == "alpaca" else None
+        separator = {"newline": "\n", "none": ""}.get(self._data.input_separator, usual)
+        parts = [fields.get("prompt"), fields.get("input")]
+        texts = [part for part in parts if isinstance(part, str) and part.strip()]
+        if separator is None or texts != parts:
+            return fields
+        return fields | {"prompt": separator.join(texts), "input": None}
+
+    def _without_template(self, prompt: Message, answer: Message) -> Sample:
+        named = self._tokenizer.named_tokens
+        start, end = named.get("bos_token", "") if self._tokenizer.opening else "", named.get("eos_token", "")
+        head = start + prompt["content"]
+        text = head + answer["content"].removesuffix(end) + end
+        self._stops.update(filter(None, [end]))
+        return Sample(text, [(len(head), len(text))], [(0, len(head))])
 
     def of_conversation(self, given: Conversation, notices: Notices) -> list[Sample]:
         if not given.learned:
@@ -220,6 +249,11 @@ def _around(index: int, messages: list[Message]) -> tuple[list[Message], list[Me
     questions = [place for place in range(next_answer, len(roles)) if roles[place] == "user"]
     last_exchange = messages[questions[-1] : questions[-1] + 2] if questions else []
     return ended, ended + messages[index + 1 : next_answer + 1] + last_exchange
+
+
+def _is_plain_pair(fields: dict[str, Any]) -> bool:
+    are_texts = all(isinstance(fields.get(role), str) for role in ("prompt", "answer"))
+    return are_texts and not any(map(fields.get, ("messages", "system", "history", "tools")))
 
 
 def _is_printed_raw(message: Message, rendering: Rendering) -> bool:

@@ -14,7 +14,8 @@ from trainyard.config.sections.data import Data
 from trainyard.config.yaml_file import read_text
 from trainyard.errors import Refused
 from trainyard.host.hub import pretrained_arguments
-from trainyard.plan.data import PLAIN_TEMPLATE, names_a_model
+from trainyard.plan.data import BUILT_IN_TEMPLATES, names_a_model
+from trainyard_plugins.data.prepare.chat.built_in import built_in_template
 from trainyard_plugins.data.prepare.chat.conversations import REASONING_FIELDS, Message
 from trainyard_plugins.data.prepare.chat.markers import BLOCK_END, BLOCK_START
 from trainyard_plugins.data.prepare.records import BadRecord
@@ -28,12 +29,12 @@ class TemplateRefuses(BadRecord):
     """The template raised an error on these messages."""
 
 
-def chosen_template(data: Data) -> str | None:
+def chosen_template(data: Data, opens_texts: bool) -> str | None:
     """Returns the template that the run uses in place of the tokenizer's own, if any."""
     if not data.has_messages or data.chat_template is None:
         return None
-    if data.chat_template == PLAIN_TEMPLATE:
-        return PLAIN_CHAT_TEMPLATE
+    if data.chat_template in BUILT_IN_TEMPLATES:
+        return built_in_template(data.chat_template, opens_texts)
     if names_a_model(data.chat_template):
         return _template_of(data.chat_template)
     return read_text(Path(data.chat_template).expanduser())
@@ -53,7 +54,7 @@ class ChatTemplate:
     """Renders through transformers. Only the bytes tokenizer, which works without that library, uses Jinja alone."""
 
     def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._chosen = tokenizer, chosen_template(data)
+        self._tokenizer, self._chosen = tokenizer, chosen_template(data, bool(tokenizer.opening))
         self._name = data.chat_template or f"The chat template of {tokenizer.name}"
 
     def source(self, arguments: dict[str, Any]) -> str:

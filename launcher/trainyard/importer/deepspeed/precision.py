@@ -1,7 +1,8 @@
 """Translates number formats and loss scaling."""
 
 from trainyard.errors import Refused
-from trainyard.importer.translation import Outcome, Translation, is_auto
+from trainyard.importer.deepspeed.translation import Translation, is_auto
+from trainyard.importer.result import Outcome
 
 _FORMATS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32", "float": "fp32"}
 _SCALE = "precision.loss_scale."

@@ -3,7 +3,8 @@
 from trainyard.config.schema import KEYS, Config, build_config
 from trainyard.config.settings import nest
 from trainyard.config.values import BadValue
-from trainyard.importer.translation import Outcome, Translation, is_auto
+from trainyard.importer.deepspeed.translation import Translation, is_auto
+from trainyard.importer.result import Outcome
 from trainyard.resolver.deepspeed.known import describe_key, meant_key, typed_value
 from trainyard.resolver.deepspeed.policy import INERT, OWNED, TUNING, look_up
 

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from trainyard.importer.translation import Outcome, Translation
+from trainyard.importer.deepspeed.translation import Translation
+from trainyard.importer.result import Outcome
 from trainyard.resolver.deepspeed.policy import ZERO
 
 

@@ -1,18 +1,15 @@
 """Tracks the keys that are still to be accounted for, the config so far, and what the user is told."""
 
-from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from trainyard.config.keys import LAYOUT, KeyInfo
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS
-from trainyard.config.settings import nest
 from trainyard.config.values import BadValue, convert
 from trainyard.errors import Refused
+from trainyard.importer.result import Imported, Outcome, Remark
 from trainyard.resolver.deepspeed.known import canonical
-from trainyard.storage import as_stored
 
 OLD_NAMES = {
     "bfloat16.enabled": "bf16.enabled",
@@ -23,35 +20,14 @@ OLD_NAMES = {
 _ANY_VALUE = KeyInfo("", LAYOUT, at_least=0)
 
 
-class Outcome(StrEnum):
-    """Says what became of a key. Outcomes are shown in this order, so what needs a look comes last."""
-
-    MAPPED = "mapped"
-    PASSED = "passed"  # under the `deepspeed` escape hatch
-    UNNEEDED = "unneeded"  # had no effect, or is what happens anyway
-    AUTO = "auto"  # its value was not in the file
-    ASSUMED = "assumed"  # absent from the file
-    DROPPED = "dropped"
-    CHANGED = "changed"  # the run will differ
-
-
-@dataclass(frozen=True)
-class Remark:
-    key: str
-    outcome: Outcome
-    message: str
-
-
 def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value.lower() == "auto"
 
 
-class Translation:
+class Translation(Imported):
     def __init__(self, path: Path, source: dict[str, Any]) -> None:
-        self.path = path
-        self.groups: dict[str, str] = {}
-        self.values: dict[str, Any] = {}
-        self.remarks: list[Remark] = []
+        super().__init__(path, "DeepSpeed")
+        self.stated: set[str] = set()  # our keys and groups whose values stand in the file
         self.pending: dict[str, Any] = {}
         self._written: dict[str, str] = {}
         for written, value in source.items():
@@ -99,6 +75,7 @@ class Translation:
         if self.is_absent(name):
             self.remark(name, Outcome.ASSUMED, f"{setting}, as DeepSpeed does without this key")
         else:
+            self.stated.add(ours)
             self.remark(name, Outcome.MAPPED, setting)
 
     def carry(self, name: str, ours: str, default: Any = None) -> Any:
@@ -111,13 +88,3 @@ class Translation:
         if default is not None and (KEYS[ours].info.is_chosen or default != KEYS[ours].default):
             self.write(name, ours, default)
         return default
-
-    def config(self) -> dict[str, Any]:
-        """Returns the result as the content of a primary config file."""
-        order = {name: index for index, name in enumerate(KEYS)}
-        names = sorted(self.values, key=lambda name: order.get(name, len(order)))
-        plain = {}
-        for name in names:
-            value = self.values[name]
-            plain[name] = as_stored(value)
-        return {"defaults": [*({group: option} for group, option in self.groups.items()), "_self_"], **nest(plain)}

@@ -1,6 +1,7 @@
 """Translates clipping, the optimizer and the schedule."""
 
-from trainyard.importer.translation import Outcome, Translation, is_auto
+from trainyard.importer.deepspeed.translation import Translation, is_auto
+from trainyard.importer.result import Outcome
 
 _OPTIMIZER, _SCHEDULE = "optimizer.params.", "scheduler.params."
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "lion": "lion", "muon": "muon", "sgd": "sgd"}

@@ -1,0 +1,1 @@
+"""The parts of an HTML page that loads nothing: its frame, tables and charts."""

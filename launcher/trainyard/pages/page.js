@@ -1,0 +1,14 @@
+// Unpacks the charting library, and draws each figure into the element before it.
+(async () => {
+  const packed = Uint8Array.from(atob(document.getElementById("library").textContent), (c) => c.charCodeAt(0));
+  const script = document.createElement("script");
+  script.textContent = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  document.head.append(script);
+  const style = getComputedStyle(document.body);
+  for (const source of document.querySelectorAll("script.figure")) {
+    const { data, layout } = JSON.parse(source.textContent);
+    layout.font = { color: style.color, family: style.fontFamily, size: 13 };
+    const buttons = [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]];
+    await Plotly.newPlot(source.previousElementSibling, data, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons });
+  }
+})();
