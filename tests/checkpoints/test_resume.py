@@ -182,7 +182,8 @@ def test_a_change_that_would_make_the_resume_wrong_is_refused(unbroken, change):
 
     assert finding.rule == "resume-matches"
     assert any(key.startswith(change.partition("=")[0]) for key in finding.keys)
-    assert "train.init_from=" in finding.message
+    may_branch = change.startswith(("optimizer.lr", "batch."))
+    assert ("train.branch_from=" if may_branch else "train.init_from=") in finding.message
     assert check([*asked, *finding.fix]).ok
 
 

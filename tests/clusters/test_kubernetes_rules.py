@@ -89,7 +89,7 @@ def test_what_a_pod_asks_for_follows_from_the_plan():
     gpus = ["cluster.device=cuda", "cluster.nodes=2", "cluster.procs_per_node=8", "batch.global_size=16"]
 
     job, service, _ = manifest(*gpus)
-    offloaded, _ = manifest(*gpus, "model.hidden=4096", "model.layers=32", "sharding.offload_optimizer=true")
+    offloaded, *_ = manifest(*gpus, "model.hidden=4096", "model.layers=32", "sharding.offload_optimizer=true")
 
     spec, container = pod_of(job)
     assert (job["spec"]["completionMode"], job["spec"]["completions"], job["spec"]["parallelism"]) == ("Indexed", 2, 2)

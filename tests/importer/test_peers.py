@@ -170,8 +170,8 @@ def test_the_alpaca_template_is_stanfords(tmp_path):
         "Write a response that appropriately completes the request.",
     )
     assert texts == [
-        f"{task}, paired with an input that provides further context. {ask}\n\n### Instruction:\nAdd.\n\n### Input:\n1+1"
-        "\n\n### Response:\n[2$]",
+        f"{task}, paired with an input that provides further context. {ask}\n\n### Instruction:\nAdd."
+        "\n\n### Input:\n1+1\n\n### Response:\n[2$]",
         f"{task}. {ask}\n\n### Instruction:\nAdd.\n\n### Response:\n[2$]",
     ]
 

@@ -140,6 +140,8 @@ QLORA = "model.quantize=nf4 lora.rank=2"
     [
         case(f"llama {QLORA} sharding.stage=3 precision=bf16 train.recompute=true lora.modules=[lm_head]"),
         case(f"qwen3_moe {QLORA} lora.experts=true"),
+        case("qwen3_moe model.quantize=int8 lora.rank=2 sharding.stage=3"),
+        case("gpt2 model.quantize=int8 lora.rank=2 precision=bf16 train.compile=true", wide=True),
         case(f"deepseek_v3 {QLORA} parallel.ep=2 sharding.stage=3"),
         case(f"qwen3 {QLORA} parallel.pp=2 lora.modules=[embed_tokens]"),
         case("jamba lora.rank=2 sharding.stage=3 batch.micro_size=1"),

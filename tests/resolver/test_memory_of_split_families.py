@@ -78,7 +78,7 @@ def frozen_bytes(plan):
     return sum(weight.nbytes for weight in frozen)
 
 
-@pytest.mark.parametrize("layout", ["", "parallel.ep=2 sharding.stage=3"])
+@pytest.mark.parametrize("layout", ["", "parallel.ep=2 sharding.stage=3", "model.quantize=int8"])
 def test_experts_in_four_bits_take_the_estimated_bytes(layout, model_folder):
     wide = QWEN3_30B | {"num_hidden_layers": 2, "hidden_size": 512, "num_experts": 16, "vocab_size": 300}
     line = f"{BASE} model=hf model.path={model_folder(**wide)} model.pretrained=false model.quantize=nf4 {layout}"
@@ -89,7 +89,7 @@ def test_experts_in_four_bits_take_the_estimated_bytes(layout, model_folder):
 
     for measured in on_ranks(report.plan.world_size, frozen_bytes, report.plan):
         assert measured == pytest.approx(state_bytes(work, share)[0].weights - 2 * others, rel=0.005)
-        assert measured * report.plan.world_size < 0.7 * report.plan.shape.parameters
+        assert measured * report.plan.world_size < (1.2 if "int8" in layout else 0.7) * report.plan.shape.parameters
 
 
 def test_qwen3_30b_fits_one_card_of_24_gb(model_folder):

@@ -76,7 +76,7 @@ class Slow(torch.utils.data.Dataset):
 def test_a_run_that_waits_for_data_says_so_once(tmp_path, monkeypatch):
     (tmp_path / "slow_data.py").write_text(SLOW_DATA)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    words = [*SMALL, "data._target_=slow_data.Slow", "model.vocab=16", "train.steps=6", f"run.dir={tmp_path}/run"]
+    words = [*SMALL, "data._target_=slow_data.Slow", "train.steps=6", f"run.dir={tmp_path}/run"]
 
     done = succeeded(trainyard("train", *words))
 

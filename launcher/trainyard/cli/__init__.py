@@ -24,8 +24,10 @@ def _load(words: Sequence[str], owns_process: bool) -> Callable[[], int]:
     if exits_at_once:
         signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     try:
-        from trainyard.cli.dispatch import load_command
+        from trainyard.cli.dispatch import load_command, quieten_libraries
 
+        if owns_process:
+            quieten_libraries()
         return load_command(words)
     finally:
         if exits_at_once:

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -47,6 +49,13 @@ def _overview() -> str:
         "A config that passes the check trains. One that cannot is refused at once, with the fix.\n\n"
         f"commands:\n{commands}\n\n{groups_and_examples()}"
     )
+
+
+def quieten_libraries() -> None:
+    """The ranks' logs keep what libraries say. PYTHONWARNINGS=default shows it here too."""
+    if not sys.warnoptions:
+        logging.disable(logging.WARNING)
+        warnings.showwarning = lambda *_, **__: None  # a filter would not last, as libraries add their own
 
 
 def load_command(words: Sequence[str]) -> Callable[[], int]:

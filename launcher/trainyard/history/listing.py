@@ -83,6 +83,6 @@ def _sweep_row(path: Path) -> Row:
 
 def usual_values(rows: list[Row]) -> dict[str, str]:
     """Returns the values that more than half of the runs have, and at least two."""
-    runs = [row for row in rows if row.kind == "run"]
+    runs = [row for row in rows if row.kind == "run" and row.state != UNREADABLE]
     counts = Counter(pair for row in runs for pair in row.keys.items())
     return {name: value for (name, value), count in counts.items() if count > max(1, len(runs) / 2)}

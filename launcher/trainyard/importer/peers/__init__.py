@@ -30,4 +30,6 @@ def tool_of(content: Mapping[str, Any]) -> str | None:
 def import_job(path: Path, content: Mapping[str, Any], tool: str, task: str | None) -> Job:
     job = Job(path, tool, content, task)
     import_module(f"{__name__}.{_MODULES[tool]}").translate(job)
+    if "model.path" not in job.values:
+        job.refuse("the model", "it needs a name or a folder")
     return job
