@@ -58,8 +58,9 @@ bench: $(VENV)/.dev
 # For hosts with no network: see docs/gpu-hosts.md.
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_MACHINE ?= x86_64
+BUNDLE_CUDA ?= 13
 bundle:
-	$(PYTHON) -m tools.bundle --python $(BUNDLE_PYTHON) --machine $(BUNDLE_MACHINE)
+	$(PYTHON) -m tools.bundle --python $(BUNDLE_PYTHON) --machine $(BUNDLE_MACHINE) --cuda $(BUNDLE_CUDA)
 
 DEVICE ?= cuda
 GPU_CHECK = -m tools.gpu_check --device $(DEVICE) $(ARGS)

@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 
 from tests.data.preparing import write_lines
 from tests.support.commands import metrics, succeeded, trainyard
+from tests.support.hf_models import save_model
 from tests.support.pages import Page
 from tests.support.plans import SMALL
 
@@ -101,6 +102,18 @@ def test_the_card_has_the_data_the_settings_and_the_results_as_text(run, tmp_pat
     assert f"{metrics(run)[-1]['eval_loss']:.5g}" in page.text
     assert "optimizer.lr" in page.text
     assert "private-folder" not in card.content
+
+
+def test_a_folder_is_never_named_as_a_base_on_the_hub(tmp_path):
+    (tmp_path / "models").mkdir()
+    save_model(tmp_path / "models/base")
+    words = ["model=hf", "model.path=models/base", "lora.rank=1", "train.steps=1", "batch.global_size=2", "run.dir=run"]
+    succeeded(trainyard("train", *words, cwd=tmp_path))
+
+    succeeded(trainyard("export", "run", "out", "--adapter", cwd=tmp_path))
+
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert (card.data.base_model, card.data.library_name, "from `base`" in card.text) == (None, "peft", True)
 
 
 @pytest.mark.cold

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.data.preparing import chat, shown, write_lines
+from tests.data.preparing import chat, refusal, shown, write_lines
 from tests.support.commands import losses, succeeded, trainyard
 from tests.support.hf_models import save_model
 from trainyard.cli import main
@@ -174,6 +174,14 @@ def test_the_alpaca_template_is_stanfords(tmp_path):
         "\n\n### Input:\n1+1\n\n### Response:\n[2$]",
         f"{task}. {ask}\n\n### Instruction:\nAdd.\n\n### Response:\n[2$]",
     ]
+
+
+def test_reasoning_that_the_template_drops_is_refused_under_trls_reading_too(tmp_path):
+    shown_of = "{{ m.role }}: {{ m.content.split('</think>')[-1] }}{{ eos_token }}"
+    (template := tmp_path / "a.jinja").write_text("{% for m in messages %}" + shown_of + "{% endfor %}")
+    path = write_lines(tmp_path / "a.jsonl", [chat("Why?", "<think>Let me see.</think>Because.")])
+
+    assert "reasoning" in refusal("chat", path, f"data.chat_template={template}", "data.learn=as_in_trl", seq_len=64)
 
 
 def asked(number):

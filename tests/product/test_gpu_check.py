@@ -93,7 +93,9 @@ def test_the_bundle_is_small_and_meets_every_need_that_the_host_does_not(tmp_pat
         ]
     versions = {canonicalize_name(package.name): package.version for package in held}
 
-    assert sum(wheel.stat().st_size for wheel in wheels) < 60 << 20  # of which bitsandbytes is 48
+    assert sum(wheel.stat().st_size for wheel in wheels) < 40 << 20
+    libraries = zipfile.ZipFile(next(tmp_path.glob("bitsandbytes-*"))).namelist()
+    assert {"bitsandbytes/libbitsandbytes_cpu.so", "bitsandbytes/libbitsandbytes_cuda130.so"} <= {*libraries}
     assert versions.keys() >= {"trainyard", "peft", "bitsandbytes"}
     host = {"python_version": "3.12", "platform_machine": "x86_64", "extra": ""}
     for need in (Requirement(line) for package in held for line in package.requires or ()):

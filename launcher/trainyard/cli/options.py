@@ -2,10 +2,10 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainyard.config.tree import ConfigTree
-from trainyard.resolver.checker import Checker
+if TYPE_CHECKING:  # Hydra and the resolver are most of the time of a command that reads no config
+    from trainyard.resolver.checker import Checker
 
 EXAMPLES = """examples:
   trainyard train precision=bf16 cluster.procs_per_node=2 sharding.stage=2
@@ -14,6 +14,8 @@ EXAMPLES = """examples:
 
 
 def groups_and_examples() -> str:
+    from trainyard.config.tree import ConfigTree
+
     tree = ConfigTree([], "config")
     groups = "\n".join(f"  {group:11} {', '.join(tree.get_group_options(group))}" for group in tree.groups())
     return f"groups (choose with group=option; set any key with key=value):\n{groups}\n\n{EXAMPLES}"
@@ -48,7 +50,9 @@ def add_config_options(parser: ArgumentParser) -> None:
         parser.epilog = groups_and_examples()
 
 
-def make_checker(arguments: Namespace, launching: bool = False) -> Checker:
+def make_checker(arguments: Namespace, launching: bool = False) -> "Checker":
+    from trainyard.resolver.checker import Checker
+
     return Checker(arguments.config_dir, arguments.config_name, launching)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from trainyard.config.overrides import format_value
 from trainyard.config.schema import KEYS, build_config
 from trainyard.config.typed_secrets import variable_for_secret
+from trainyard.errors import Refused
 from trainyard.migrations import migrated_plan
 from trainyard.redaction import secret_variables
 from trainyard.runs.folder import RunFolder
@@ -21,7 +22,7 @@ def stored_plan(run: RunFolder) -> Stored:
     """Returns nothing for one that cannot be read. No variable of the environment is needed."""
     try:
         return migrated_plan(read_json_if_intact(run.plan) or {})
-    except (KeyError, TypeError, AttributeError):
+    except (Refused, KeyError, TypeError, AttributeError):
         return {}
 
 

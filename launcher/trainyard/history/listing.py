@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.errors import Refused
-from trainyard.history.differences import differing, main_keys, shown, stored_plan
+from trainyard.history.differences import Stored, differing, main_keys, shown, stored_plan
 from trainyard.history.finding import bytes_in, find_jobs
 from trainyard.launch.status import RunStatus, observe, observe_in_job
 from trainyard.runs.folder import RunFolder
 from trainyard.sweeps.folder import SweepFolder
-from trainyard.sweeps.results import collect
 
 UNREADABLE = "unreadable"
 
@@ -32,8 +31,11 @@ class Row:
 
 def list_jobs(top: str) -> list[Row]:
     runs, sweeps = find_jobs(top)
-    keys = [_keys_of(run) for run in runs]
-    readable = [run for run, own in zip(runs, keys, strict=True) if own]
+    keys, readable = [], {}
+    for run in runs:
+        keys.append(_keys_of(plan := stored_plan(run)))
+        if keys[-1]:  # whole Plans would keep the garbage collector busy
+            readable[run] = {"steps": plan["steps"], "data": plan.get("data")}
     statuses = {status.dir: status for status in _observed(readable)}
     names, rows, texts = differing(keys), list(map(_sweep_row, sweeps)), dict[tuple[str, str], str]()
 
@@ -52,21 +54,23 @@ def list_jobs(top: str) -> list[Row]:
     return sorted(rows, key=lambda row: row.dir)
 
 
-def _keys_of(run: RunFolder) -> dict[str, Any]:
+def _keys_of(plan: Stored) -> dict[str, Any]:
     try:
-        return main_keys(stored_plan(run))
-    except (Refused, KeyError, TypeError):
+        return main_keys(plan)
+    except (KeyError, TypeError):
         return {}
 
 
-def _observed(runs: list[RunFolder]) -> list[RunStatus]:
+def _observed(runs: dict[RunFolder, Stored]) -> list[RunStatus]:
     try:
-        return observe(runs)
+        return observe(list(runs), plans=list(runs.values()))
     except Refused:  # the scheduler is not here, or does not answer
         return list(map(observe_in_job, runs))
 
 
 def _sweep_row(path: Path) -> Row:
+    from trainyard.sweeps.results import collect  # which imports the resolver
+
     row = Row(dir=path, kind="sweep", state=UNREADABLE, bytes=bytes_in(path))
     try:
         record, result = SweepFolder(path).read(), collect(SweepFolder(path))

@@ -17,7 +17,7 @@ from trainyard.units import format_bytes, format_metric, format_seconds
 MOST_RUNS, MOST_POINTS, MOST_CHARTS, MOST_SPIKES, LONGEST_SAMPLE = 16, 1500, 24, 200, 2000
 _FIRST = ("grad_norm", "lr", "tokens_per_second")
 _NOT_DRAWN = ("step", "version", "time", "tokens", "epoch", "loss", "eval_loss", "eval_perplexity", "peak_memory_bytes")
-GIB = 1 << 30
+MIB = 1 << 20
 
 
 def run_page(runs: Sequence[RunFolder]) -> str:
@@ -25,7 +25,7 @@ def run_page(runs: Sequence[RunFolder]) -> str:
     curves, samples = zip(*(whole_curves(run.metrics, points) for run in runs), strict=True)
     spikes = [latest_records(run.spikes, MOST_SPIKES) for run in runs]
     parts = [
-        paragraph(f"As of {time.strftime('%Y-%m-%d %H:%M')}. Run the same command again for a newer page."),
+        paragraph(f"As of {time.strftime('%Y-%m-%d %H:%M')}. Drag over a chart to zoom, and double-click to go back."),
         _overview(runs, names),
         _losses(names, curves, spikes),
         side_by_side(_other_charts(names, curves)),
@@ -134,14 +134,14 @@ def _memory(runs: Sequence[RunFolder], names: Sequence[str]) -> str:
     parts, peaks = {}, []
     for name, run in zip(names, runs, strict=True):
         if estimated := stored_plan(run).get("estimated_memory"):
-            parts[name] = {part: size / GIB for part, size in estimated.items() if size}
+            parts[name] = {part: size / MIB for part, size in estimated.items() if size}
         peaks += [
             format_bytes(record["peak_memory_bytes"])
             for record in latest_records(run.metrics, 1)
             if "peak_memory_bytes" in record
         ]
     measured = f" Rank 0 reached {', '.join(peaks)}; on a CPU, that counts Python and torch too." if peaks else ""
-    return charts.bars("Where the memory goes", parts, "GiB", f"The check's estimate for the fullest rank.{measured}")
+    return charts.bars("Where the memory goes", parts, "MiB", f"The check's estimate for the fullest rank.{measured}")
 
 
 def _samples(name: str, records: Sequence[Record], runs: int) -> list[list[object]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -50,13 +50,17 @@ def open_run(directory: str | Path) -> RunFolder:
     return folder
 
 
-def observe(folders: Sequence[RunFolder], are_tended: bool = False) -> list[RunStatus]:
+def observe(
+    folders: Sequence[RunFolder], are_tended: bool = False, plans: Sequence[Mapping[str, Any]] = ()
+) -> list[RunStatus]:
     """Asks the scheduler once, and only about the runs that their folders call unfinished.
 
     `are_tended` says that a live process will go on with those that have neither a job nor an owner.
+    `plans` are the stored ones, if the caller has read them.
     """
     queue = look_up_jobs(filter(_is_unfinished, folders))
-    return [_observe(folder, queue, are_tended and not folder.job.exists()) for folder in folders]
+    pairs = zip_longest(folders, plans)
+    return [_observe(folder, queue, are_tended and not folder.job.exists(), plan) for folder, plan in pairs]
 
 
 def observe_in_job(folder: RunFolder) -> RunStatus:
@@ -68,7 +72,7 @@ def _is_unfinished(folder: RunFolder) -> bool:
     return folder.read_status().get("state") in UNDER_WAY
 
 
-def _observe(folder: RunFolder, queue: Mapping[QueuedJob, QueueEntry], is_tended: bool) -> RunStatus:
+def _observe(folder: RunFolder, queue: Mapping[QueuedJob, QueueEntry], is_tended: bool, plan: Any = None) -> RunStatus:
     # The status is read last: an owner writes it before it leaves the lock or the queue.
     job, owner = folder.read_job(), FolderLock(folder.lock).owner(wait=False)
     recorded = folder.read_status()
@@ -87,7 +91,7 @@ def _observe(folder: RunFolder, queue: Mapping[QueuedJob, QueueEntry], is_tended
             state = "queued"
         else:
             state, error = "failed", _explain_silence(folder, job, entry)
-    recent, plan = latest_records(folder.metrics, RECENT_STEPS), read_json_if_intact(folder.plan) or {}
+    recent, plan = latest_records(folder.metrics, RECENT_STEPS), plan or read_json_if_intact(folder.plan) or {}
     last, data = recent[-1] if recent else {}, plan.get("data")
     evaluated = (last_with(folder.metrics, "eval_loss") if not data or data.get("held_out_samples") else None) or {}
     pace = _pace(recent)

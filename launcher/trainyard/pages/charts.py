@@ -81,8 +81,8 @@ def key_axis(name: str, values: Sequence[str]) -> tuple[dict[str, Any], dict[str
             text: label(text, 24) for text in texts
         }
     low, high = min(numbers.values()), max(numbers.values())
-    ticks = {"tickvals": list(numbers.values()), "ticktext": texts} if len(texts) <= 10 else {"exponentformat": "e"}
-    return axis | ticks | {"type": "log" if low > 0 and high / low >= LOGARITHMIC_FROM else "linear"}, numbers
+    ticks = {"tickvals": list(numbers.values()), "ticktext": texts} if len(texts) <= 6 else {"exponentformat": "e"}
+    return axis | ticks | {"type": "log" if low > 0 and high / low > 5 else "linear"}, numbers
 
 
 def bars(title: str, parts: Mapping[str, Mapping[str, float]], unit: str, note: str = "") -> str:

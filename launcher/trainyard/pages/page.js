@@ -8,7 +8,6 @@
   for (const source of document.querySelectorAll("script.figure")) {
     const { data, layout } = JSON.parse(source.textContent);
     layout.font = { color: style.color, family: style.fontFamily, size: 13 };
-    const buttons = [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]];
-    await Plotly.newPlot(source.previousElementSibling, data, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons });
+    await Plotly.newPlot(source.previousElementSibling, data, layout, { responsive: true, displayModeBar: false });
   }
 })();

@@ -5,6 +5,7 @@ import secrets
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,35 +48,41 @@ class QueuedJob:
     id: str
 
 
+def _inside(name: str) -> "cached_property[Path]":
+    """A list of a thousand runs needs few of each one's paths."""
+    return cached_property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    plan = _inside("plan.json")
+    config = _inside("config.yaml")
+    environment = _inside("environment.json")
+    status = _inside("status.json")
+    spare_status = _inside(".status")  # holds room for the last status, should the disk fill
+    metrics = _inside("metrics.jsonl")
+    checkpoints = _inside("checkpoints")
+    basis = _inside("basis")
+    mirrors = _inside(".stores")  # of the store in train.init_from
+    logs = _inside("logs")
+    events = _inside("logs/events.jsonl")
+    start = _inside("logs/start.json")
+    spikes = _inside("logs/spikes.jsonl")
+    report = _inside("report.html")
+    stalls = _inside("logs/stalls.json")
+    submitted = _inside("submitted.json")
+    job = _inside("job.json")
+    batch_script = _inside("job.sbatch")
+    launcher_log = _inside("logs/launcher.log")
+    lock = _inside(".lock")
+    stop_request = _inside(".stop")  # ends this attempt, with a checkpoint
+    cancel_request = _inside(".cancel")  # and no other attempt follows
+
     def __init__(self, path: str | Path) -> None:
         if is_url(path):
             raise Refused(
                 f"{path} is a URL, and a folder is needed here. A run saves to a bucket with checkpoint.store."
             )
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path raises for an unknown user
-        self.plan = self.path / "plan.json"
-        self.config = self.path / "config.yaml"
-        self.environment = self.path / "environment.json"
-        self.status = self.path / "status.json"
-        self.spare_status = self.path / ".status"  # holds room for the last status, should the disk fill
-        self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
-        self.basis = self.path / "basis"
-        self.mirrors = self.path / ".stores"  # of the store in train.init_from
-        self.logs = self.path / "logs"
-        self.events = self.logs / "events.jsonl"
-        self.start = self.logs / "start.json"
-        self.spikes = self.logs / "spikes.jsonl"
-        self.report = self.path / "report.html"
-        self.stalls = self.logs / "stalls.json"
-        self.submitted = self.path / "submitted.json"
-        self.job = self.path / "job.json"
-        self.batch_script = self.path / "job.sbatch"
-        self.launcher_log = self.logs / "launcher.log"
-        self.lock = self.path / ".lock"
-        self.stop_request = self.path / ".stop"  # ends this attempt, with a checkpoint
-        self.cancel_request = self.path / ".cancel"  # and no other attempt follows
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"

@@ -82,7 +82,7 @@ def _curves(metric: str, points: Sequence[PointResult], tints: Mapping[str, str]
 def _against_keys(result: SweepResult, points: Sequence[PointResult]) -> Iterator[str]:
     """Each chart holds values of one moment: the points' ends, or the step at which most were pruned."""
     moments = {"at the end": {point.name: point.value for point in points if point.state == "finished"}}
-    for step, _ in Counter(point.step for point in points if point.state == "pruned").most_common(1):
+    for step, _ in Counter(sorted(point.step for point in points if point.state == "pruned")).most_common(1):
         reached = (point for point in points if point.step >= step)
         moments[f"at step {step:,}"] = {
             point.name: value_of(RunFolder(point.dir), result.metric, step) for point in reached

@@ -11,6 +11,7 @@ from trainyard.config.overrides import format_value
 from trainyard.config.typed_secrets import variable_for_secret
 from trainyard.host.hub import HUB_NAME
 from trainyard.plan import Plan
+from trainyard.plan.data import NO_COMMIT
 from trainyard.redaction import redact, secret_variables
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.journal import record_of
@@ -65,10 +66,12 @@ def _header(plan: Plan, adapter: bool) -> dict[str, Any]:
     if not config.model.is_custom:
         header["library_name"] = "peft" if adapter else "transformers"
         header["pipeline_tag"] = "text-classification" if config.task.has_score_head else "text-generation"
-    if config.model.pretrained and _is_on_hub(base := config.model.path or "") and "model.path" not in plan.references:
-        header |= {"base_model": base, "base_model_relation": "adapter" if adapter else "finetune"}
-    if "data.dataset" not in plan.references and (datasets := list(filter(_is_on_hub, config.data.datasets))):
-        header["datasets"] = datasets
+    # The hub refuses a card that names a folder here. Only what came from the hub has a commit.
+    if config.model.pretrained and config.model.revision and "model.path" not in plan.references:
+        header |= {"base_model": config.model.path, "base_model_relation": "adapter" if adapter else "finetune"}
+    if plan.data and plan.data.revision and "data.dataset" not in plan.references:
+        commits = zip(config.data.datasets, plan.data.revision.split(","), strict=True)
+        header["datasets"] = [name for name, commit in commits if commit != NO_COMMIT]
     return header | {"tags": ["trainyard"]}
 
 
