@@ -1,12 +1,15 @@
 """Prepared rows under a real training process."""
 
 import math
+from pathlib import Path
 
 import pytest
 
 from tests.data.preparing import chat, corpus_of, everything, write_lines
 from tests.support.commands import losses, metrics, succeeded, trainyard
-from tests.support.plans import SMALL
+from tests.support.plans import SMALL, plan_for
+from tests.support.ranks import on_ranks
+from trainyard_plugins.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +36,47 @@ def test_a_micro_batch_with_no_counted_token_gives_no_nan(tmp_path):
 
     assert [math.isfinite(loss) for loss in losses(tmp_path / "run")] == [True, True]
     assert not any(step["skipped"] for step in metrics(tmp_path / "run"))
+
+
+def losses_and_widths(plan):
+    trainer = Trainer(plan)
+    found = [trainer.step()["loss"], trainer.step()["loss"], trainer.held_out_metrics()["eval_loss"]]
+    trainer.close()
+    return found, {batch["input_ids"].shape[1] for batch in trainer.batches}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "data=chat sharding.stage=3",
+        "data=chat parallel.cp=2",
+        "data=chat parallel.tp=2 parallel.sequence=true",
+        "data=preference task=dpo",
+        "data=preference task=reward",
+    ],
+)
+def test_trimmed_padding_changes_no_loss(tmp_path, line):
+    path = Path(__file__).parents[1] / "support" / ("chat.jsonl" if "chat" in line else "pairs.jsonl")
+    words = [
+        *SMALL,
+        *line.split(),
+        f"data.path={path}",
+        "data.seq_len=1024",
+        "data.packing=false",
+        "data.eval_fraction=0.2",
+    ]
+    words += [
+        "batch.global_size=4",
+        "batch.micro_size=1",
+        "cluster.procs_per_node=2",
+        "optimizer=sgd",
+        "optimizer.lr=0.3",
+    ]
+
+    whole, trimmed = (
+        on_ranks(2, losses_and_widths, plan_for(*words, f"batch.trim_padding={on}"))[0] for on in (False, True)
+    )
+
+    assert trimmed[0] == pytest.approx(whole[0], rel=1e-5)
+    assert max(trimmed[1]) < min(whole[1]) == 1024

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.data.preparing import chat, refusal, shown, write_lines
+from tests.data.preparing import chat, corpus_of, learned, refusal, shown, spelt, write_lines
 from tests.support.commands import losses, succeeded, trainyard
 from tests.support.hf_models import save_model
 from trainyard.cli import main
@@ -176,6 +176,17 @@ def test_the_alpaca_template_is_stanfords(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("packing", ["data.packing=true", "data.packing=false"])
+def test_a_whole_text_is_cut_and_not_carried_on(tmp_path, packing):
+    path = write_lines(tmp_path / "a.jsonl", [{"text": "a" * 40_000}, {"text": "bb"}])
+
+    assert (
+        spelt(learned(corpus_of("text", path, "data.whole_texts=true", "data.overlong=cut", packing)))
+        == "a" * 16 + "b$"
+    )
+    assert "longer than a sequence" in refusal("text", path, "data.whole_texts=true", packing)
+
+
 def test_reasoning_that_the_template_drops_is_refused_under_trls_reading_too(tmp_path):
     shown_of = "{{ m.role }}: {{ m.content.split('</think>')[-1] }}{{ eos_token }}"
     (template := tmp_path / "a.jinja").write_text("{% for m in messages %}" + shown_of + "{% endfor %}")
@@ -193,6 +204,7 @@ RECORDS = {
     "turns": lambda n: dict(zip(("prompt", "completion"), ([one] for one in chat(*asked(n))["messages"]), strict=True)),
     "plain": lambda n: {"prompt": asked(n)[0], "completion": " " + asked(n)[1]},
     "text": lambda n: {"text": " ".join(asked(n))},
+    "pairs": lambda n: {"prompt": asked(n)[0], "chosen": " " + asked(n)[1], "rejected": " No idea."},
 }
 
 
@@ -200,7 +212,7 @@ RECORDS = {
 @pytest.mark.parametrize("form", RECORDS)
 def test_an_imported_job_gives_trls_losses(tmp_path, form):
     from transformers import AutoTokenizer
-    from trl.scripts import sft
+    from trl.scripts import dpo, sft
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(save_model(tmp_path / "model", vocab_size=len(tokenizer)))
@@ -214,8 +226,9 @@ def test_an_imported_job_gives_trls_losses(tmp_path, form):
         "warmup_steps": 2,
     }
     job |= {"learning_rate": 0.01, "weight_decay": 0.1, "bf16": False, "use_cpu": True, "logging_steps": 1}
+    script, job = (dpo, job | {"beta": 0.3}) if form == "pairs" else (sft, job)
     (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"output_dir": str(tmp_path / "theirs")}))
-    sft.main(*sft.make_parser().parse_args_and_config(["--config", str(path)]))
+    script.main(*script.make_parser().parse_args_and_config(["--config", str(path)]))
     logged = json.loads((tmp_path / "theirs/checkpoint-6/trainer_state.json").read_text())["log_history"]
 
     (tmp_path / "ours.yaml").write_text(succeeded(trainyard("import", path)).stdout)

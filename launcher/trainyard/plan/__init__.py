@@ -92,6 +92,10 @@ class Plan:
         return cluster.hang_timeout_seconds + max(cluster.start_timeout_seconds, SLOW_DISK * self.save_ahead_seconds)
 
     @property
+    def trims_padding(self) -> bool:
+        return self.config.batch.trim_padding and self.config.has_effect("batch.trim_padding")
+
+    @property
     def least_vocab(self) -> int:
         return least_vocab(self.config, self.data)
 

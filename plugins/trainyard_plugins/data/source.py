@@ -8,11 +8,13 @@ from typing import Any
 
 from trainyard.plan import Plan
 from trainyard.runs.skips import batch_number
-from trainyard_plugins.base.batch import Batch, pinned
+from trainyard_plugins.base.batch import IGNORED, Batch, pinned
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.seeds import derive_seed
 from trainyard_plugins.data.order import Order
 from trainyard_plugins.data.samples import Samples
+
+TRIMMED_UNIT = 16  # tokens, of which each rank that shares a sequence gets a multiple
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class BatchSource:
         return [batch | self.fields(batch, self.samples, indices) for batch, indices in read]
 
     def held_out_batch(self, samples: Samples, indices: Sequence[int]) -> Batch:
-        batch = samples.batch(indices)
+        batch = self._trimmed(samples.batch(indices))
         return batch | self.fields(batch, samples, indices)
 
     def prefetch(self, steps_done: int) -> None:
@@ -86,6 +88,17 @@ class BatchSource:
         """Takes these global batches out of the run."""
         self.skipped, self._ahead = sorted({*self.skipped, *numbers}), {}
 
+    def _trimmed(self, batch: Batch) -> Batch:
+        """A row's padding is its last document, in which nothing counts. One token of it stays."""
+        if not self.plan.trims_padding:
+            return batch
+        labels, unit = batch["labels"], TRIMMED_UNIT * self.mesh.context.size * self.mesh.tensor.size
+        last_starts = (labels.shape[1] - 1 - batch["position_ids"][:, -1]).tolist()
+        if any((row[start:] != IGNORED).any() for row, start in zip(labels, last_starts, strict=True)):
+            return batch
+        width = (max(last_starts) // unit + 1) * unit
+        return {name: tensor[:, :width].contiguous() if tensor.ndim == 2 else tensor for name, tensor in batch.items()}
+
     def _read(self, steps_done: int) -> list[tuple[Batch, list[int]]]:
         seed, number, read = self.plan.config.train.seed, batch_number(steps_done, self.skipped), []
         rank = self.mesh.batch.rank
@@ -93,6 +106,6 @@ class BatchSource:
             index for at in (number, number + 1) for some in self.order.micro_batches(at, rank) for index in some
         )
         for indices in self.order.micro_batches(number, rank):
-            batch = self.samples.batch(indices, derive_seed(seed, number))
+            batch = self._trimmed(self.samples.batch(indices, derive_seed(seed, number)))
             read.append(({name: pinned(tensor, self.mesh.device) for name, tensor in batch.items()}, indices))
         return read

@@ -60,6 +60,15 @@ class BatchConfig:
     global_size: int | None = chosen(None, "Sequences in one optimizer step.", LEARNING, at_least=1)
     micro_size: int | None = chosen(None, "Sequences in one forward pass on one rank.", LAYOUT, at_least=1)
     accumulation: int | None = key(None, "Forward passes a step on each rank.", LAYOUT, at_least=1)
+    trim_padding: bool = key(
+        False,
+        "End each micro-batch after its longest record. The estimates still count whole sequences.",
+        LAYOUT,
+        Needs(
+            "data.packing=false, parallel.pp=1 and train.compile=false",
+            lambda c: c.data.is_built_in and not (c.data.packing or c.train.compile) and c.parallel.pp == 1,
+        ),
+    )
     default_size: int = key(
         48,
         "The global batch if no other key decides it. Unset, it serves the sample text and a dataset of your own.",

@@ -30,6 +30,15 @@ def tool_of(content: Mapping[str, Any]) -> str | None:
 def import_job(path: Path, content: Mapping[str, Any], tool: str, task: str | None) -> Job:
     job = Job(path, tool, content, task)
     import_module(f"{__name__}.{_MODULES[tool]}").translate(job)
+    if (
+        job.values.get("data.packing") is False
+        and job.values.get("parallel.pp") == 1
+        and not job.values.get("train.compile")
+    ):
+        changes = {"batch.trim_padding": True, "train.compile": False}
+        job.put("the padding", changes, why="so that it reaches only to a micro-batch's longest record")
+    if "model.quantize" in job.values and "lora.rank" not in job.values:
+        job.refuse("the quantisation", "it needs adapters, as quantised weights do not train")
     if "model.path" not in job.values:
         job.refuse("the model", "it needs a name or a folder")
     return job

@@ -81,6 +81,8 @@ def translate(job: Job) -> None:
     _data(job)
     trainer.optimizer(job, "optimizer", None)
     trainer.schedule(job, "lr_scheduler", "cosine", warmup_share=0.03)
+    if not (job.has("warmup_steps") or job.has("warmup_ratio")):
+        job.put("the warm-up", {}, differs="Axolotl's own is at most 100 steps long")
     if job.groups.get("schedule") == "cosine":
         job.carry("cosine_min_lr_ratio", "schedule.final_fraction")
     _model(job)
