@@ -7,6 +7,7 @@ import pytest
 
 from tests.data.preparing import write_lines
 from tests.support.commands import losses, metrics, succeeded, trainyard
+from tests.support.hf_models import save_model
 from tests.support.plans import SMALL
 from trainyard import check
 from trainyard.plan import Plan
@@ -80,6 +81,19 @@ def test_with_a_new_source_the_others_go_on_from_their_places(parent, tmp_path):
 
     assert "c.jsonl" in done.stdout
     assert of_b(samples_of(tmp_path, range(4, 8))) == of_b(samples_of(parent[0], range(4, 12)))
+
+
+def test_adapters_on_another_runs_weights_branch_from_another_directory(tmp_path):
+    save_model(tmp_path / "base")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    words = ["train", "batch.global_size=2", "schedule=constant", "checkpoint.every=1", "cluster.device=cpu"]
+    succeeded(trainyard(*words, "model=hf", "model.path=base", "train.steps=1", "run.dir=whole", cwd=tmp_path))
+    succeeded(trainyard(*words, "train.init_from=whole", "lora.rank=2", "train.steps=2", "run.dir=lora", cwd=tmp_path))
+
+    succeeded(trainyard(*words, "train.branch_from=../lora/checkpoints/step-00000001", "run.dir=run", cwd=elsewhere))
+
+    assert losses(elsewhere / "run") == losses(tmp_path / "lora")[1:]
+    succeeded(trainyard("train", "elsewhere/run", "train.steps=3", cwd=tmp_path))
 
 
 def test_a_refused_resume_offers_a_branch_that_runs(parent, tmp_path):

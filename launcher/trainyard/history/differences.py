@@ -10,7 +10,7 @@ from trainyard.errors import Refused
 from trainyard.migrations import migrated_plan
 from trainyard.redaction import secret_variables
 from trainyard.runs.folder import RunFolder
-from trainyard.storage import read_json_if_intact
+from trainyard.storage import as_stored, read_json_if_intact
 
 Stored = dict[str, Any]
 _NAME_THE_DATA = ("data.path", "data.dataset", "data.subset", "data.split", "data.eval_path", "data.eval_split")
@@ -45,7 +45,11 @@ def all_keys(plan: Stored) -> Stored:
     """Returns every key that had an effect."""
     stored = plan["config"]
     config = build_config({name: stored[name] for name in stored.keys() & KEYS.keys() - plan["references"].keys()})
-    values = {name: stored.get(name, config[name]) for name in KEYS if config.has_effect(name) and name != "run.dir"}
+    values = {
+        name: stored.get(name, as_stored(config[name]))
+        for name in KEYS
+        if config.has_effect(name) and name != "run.dir"
+    }
     return values | _derived(plan)
 
 

@@ -25,11 +25,14 @@ _NAME_THE_DATA = (
     "data.weights",
     "data.phases",
 )
+_NAME_FILES = ("model.path", "data.tokenizer", "lora.init_from", "train.init_from")
 JUMP = 1.25  # of the schedule, from the parent's last step to the branch's first
 
 
 def may_differ_in_a_branch(draft: Draft, name: str) -> bool:
     if name in _FREE or name.startswith(("schedule.", "clipping.")):
+        return True
+    if name in _NAME_FILES and draft.was_chosen(name):  # the parent's own, as seen from another directory
         return True
     if name == "optimizer.groups":  # which may move a matrix to a rule with other state
         return not draft.config.optimizer.is_muon
