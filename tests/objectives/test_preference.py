@@ -38,7 +38,7 @@ def files(tmp_path_factory):
 
 def train(run, ranks, *overrides):
     plan = plan_for(*hf_runs.SETTINGS, f"run.dir={run}", f"cluster.procs_per_node={ranks}", *overrides)
-    return on_ranks(ranks, hf_runs._train, plan)[0]
+    return on_ranks(ranks, hf_runs.train_on_rank, plan)[0]
 
 
 def in_trl(trainer, steps):

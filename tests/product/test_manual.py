@@ -23,7 +23,8 @@ TUTORIAL = ROOT / "docs/tutorial.md"  # test_tutorial.py runs it
 PRETRAINING = ROOT / "docs/pretraining.md"
 # These need a cluster, an account or many minutes. Their own tests run them, and here they are only checked.
 ONLY_CHECKED = re.compile(r"cluster=(slurm|kubernetes|ssh|torchrun)|tracker=|model\.path=|^trainyard sweep")
-ELSEWHERE = re.compile(r"examples/digits|^trainyard export")  # test_installs.py and test_export.py
+# test_installs.py, test_export.py and test_store.py
+ELSEWHERE = re.compile(r"examples/digits|^trainyard export|s3://")
 BRIEF = ["train.epochs=null", "train.steps=2", "batch.global_size=2"]
 
 

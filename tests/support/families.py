@@ -120,14 +120,14 @@ def hold_to_transformers(report, source):
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0).item()
         assert_close(record["grad_norm"], norm, NORM_TOLERANCE, "the gradient's norm")
 
-    export(plan, checkpoint, folder / "export", "fp32", False, 1 << 30)
+    export(plan, [checkpoint], folder / "export", "fp32", False, 1 << 30)
     classes = [json.loads((path / "config.json").read_text())["architectures"] for path in (source, folder / "export")]
     assert classes[0] == classes[1], f"the class became {classes[1]}"
     assert not tensor_names(source) ^ tensor_names(folder / "export"), "the export has other tensor names"
     with torch.no_grad():
         assert_close(after, mean_loss(load(folder / "export"), batches).item(), LOSS_TOLERANCE, "the export's loss")
         if plan.config.lora.rank:
-            export(plan, checkpoint, folder / "adapter", "fp32", True, 1 << 30)
+            export(plan, [checkpoint], folder / "adapter", "fp32", True, 1 << 30)
             adapted = PeftModel.from_pretrained(load(source), folder / "adapter")
             adapters = sum(tensor.numel() for name, tensor in adapted.named_parameters() if "lora_" in name)
             assert report.draft.adapter_parameters == adapters, "the count of adapters differs"
