@@ -59,6 +59,10 @@ class PackedNetwork(nn.Module):
         self.stage: Stage | None = None  # set once the model has been cut for a pipeline
         self.model, self.criterion, self.attention = model, criterion, install_attention(model)
         self.balancing_weight = balancing_weight(model)
+        if self.balancing_weight:  # a hook collects the routers' logits, and the compiler cannot follow it
+            for name, module in model.named_modules():
+                if name.endswith(".experts"):
+                    module.stays_eager = True
         fuse_gelu(model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
