@@ -68,7 +68,8 @@ def test_lora_at_stage_3_where_the_first_blocks_input_needs_no_gradient(tmp_path
 
 def living_bytes():
     """The compiler's stand-in tensors have no address, so storages are told apart as objects."""
-    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in living_tensors()})
+    sizes = (storage.nbytes() for storage in {tensor.untyped_storage() for tensor in living_tensors()})
+    return sum(size for size in sizes if isinstance(size, int))  # some have only a symbol for a size
 
 
 def bytes_added_by_the_blocks(plan):

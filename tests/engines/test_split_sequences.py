@@ -152,7 +152,8 @@ def test_a_rank_keeps_its_share_of_the_activations():
     kept = {cp: max(on_ranks(cp, saved_for_backward, plan_for(*asked, f"parallel.cp={cp}"))) for cp in (1, 2, 4)}
 
     assert kept[4] == pytest.approx(kept[2] / 2, rel=0.01)
-    assert kept[2] == pytest.approx(kept[1] / 2, rel=0.06)  # attention's result is kept on both sides of the exchange
+    results = 4 * 2 * 128 * 128 * 4  # of attention in four layers, which are kept on both sides of the exchange
+    assert kept[2] == pytest.approx(kept[1] / 2 + results, rel=0.01)
 
 
 @slow

@@ -202,7 +202,11 @@ def left_then_idle(plan):
 
 @slow
 @pytest.mark.parametrize(
-    "layout", ["stage=0", "stage=1", "stage=2", "stage=3", "stage=2 sharding.offload_optimizer=true"]
+    "layout",
+    [
+        *(f"stage={stage} sharding.overlap={overlap}" for stage in range(4) for overlap in ("true", "false")),
+        "stage=2 sharding.offload_optimizer=true",
+    ],
 )
 def test_the_direction_left_in_a_gradients_memory_is_not_the_next_gradient_of_an_unused_layer(layout):
     model = ["model._target_=tests.support.models.Branching", "model.args.when=odd_calls", "batch.accumulation=1"]

@@ -75,9 +75,11 @@ def _header(plan: Plan, adapter: bool) -> dict[str, Any]:
     return header | {"tags": ["trainyard"]}
 
 
-def model_card(plan: Plan, name: str, steps: Sequence[int], adapter: bool) -> str:
+def model_card(plan: Plan, steps: Sequence[int], adapter: bool) -> str:
     """`steps` are those of the checkpoints that were exported."""
-    config, run = plan.config, RunFolder(plan.config.run.dir or "")
+    run = RunFolder(plan.config.run.dir or "")
+    plan = Plan.load(run.plan, to_launch=False)  # as it was trained, wherever its files are now
+    config = plan.config
     is_tuned = config.model.repository and config.model.pretrained
     start = next(
         (key for key in ("train.init_from", "train.branch_from") if config[key]), "model.path" if is_tuned else None
@@ -106,8 +108,8 @@ def model_card(plan: Plan, name: str, steps: Sequence[int], adapter: bool) -> st
     }
     lines = [
         f"---\n{yaml.safe_dump(_header(plan, adapter), sort_keys=False)}---\n",
-        f"# {_code(name)}\n",
-        f"{kind} trained {began} with Trainyard. This is {what} of {plan.steps:,}.\n",
+        f"# {kind} trained {began}\n",
+        f"Made with Trainyard. This is {what} of {plan.steps:,}.\n",
         *_table("Results", results),
         *_table("Data", data),
         *_table("Settings", settings),

@@ -36,7 +36,7 @@ def export(
     plan: Plan, saved: Sequence[Path], out: Path, dtype: str | None, adapter: bool, shard_bytes: int
 ) -> Exported:
     """Writes the mean of `saved`. The paths are absolute: the Plan's own start where the run was started."""
-    load_with, trained, name = load_line(plan, out, adapter), plan, out.name
+    load_with = load_line(plan, out, adapter)
     try:
         with plan.in_working_dir(), _filling(out) as draft:
             plan, sources = with_sources(plan)
@@ -51,7 +51,7 @@ def export(
 
                 parameters = write_model(plan, sources, checkpoints, draft, converted, adapter, shard_bytes)
             steps = [checkpoint.progress["step"] for checkpoint in checkpoints]
-            (draft / "README.md").write_text(model_card(trained, name, steps, adapter), encoding="utf-8")
+            (draft / "README.md").write_text(model_card(plan, steps, adapter), encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"The export to {out} failed, and was removed: {error}.") from error
     return Exported(steps[0], steps, parameters, converted.dtype, load_with, server_remarks(plan, adapter))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainyard_plugins.base.direct_exchange import Reduction
-from trainyard_plugins.base.patching import patch
+from trainyard_plugins.base.patching import patch, patched
 
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
 
@@ -45,4 +45,6 @@ class HostOverlap:
         for dtype in self.zero.ipg_buckets:
             getattr(self.zero, _PRIVATE + "reduce_and_partition_ipg_grads")(dtype)
         self._finish()
-        self._epilogue()
+        # DeepSpeed gives an unused parameter a gradient of zero only if it finds its own method in place.
+        with patched(self.zero, "partition_grads", self._store):
+            self._epilogue()
