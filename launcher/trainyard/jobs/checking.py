@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainyard.config.sections.cluster import REMOTE_KIND
 from trainyard.errors import Refused
 from trainyard.launch.dry_run import dry_run
 from trainyard.resolver.checker import Checker
@@ -10,7 +11,7 @@ from trainyard.resolver.findings import ERROR, NOTE, Finding
 from trainyard.resolver.report import NOT_CHECKED, Report
 from trainyard.resolver.submitter import is_remote
 
-RULE = "kubernetes-needs"
+RULE = f"{REMOTE_KIND}-needs"
 
 
 def check_job(checker: Checker, overrides: Sequence[str]) -> Report:
