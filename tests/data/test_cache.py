@@ -14,7 +14,7 @@ from tests.support.commands import start
 from trainyard.errors import Refused, RunFailed
 from trainyard.storage import read_json
 from trainyard_plugins.data.corpus import Corpus
-from trainyard_plugins.data.prepare import packing
+from trainyard_plugins.data.prepare import packing, text_unit
 
 OF_TOKENS = ("train.bin", "tokens.bin")
 
@@ -105,6 +105,7 @@ def test_two_launches_at_once_clear_up_after_one_that_was_killed(tmp_path):
 @pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(packing, "WINDOW_WORDS", 1 << 16)
+    monkeypatch.setattr(text_unit, "BATCHES_AHEAD", 0)  # or the peak would depend on how the threads meet
     head, line = {"a.txt": ("", "{}\n"), "a.json": ("[", '{{"text": "{}"}},'), "a.csv": ("text\n", "{}\n")}[name]
     peaks = []
     for records in (600, 1800):

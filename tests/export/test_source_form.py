@@ -39,6 +39,7 @@ def test_files_that_training_did_not_change_are_copied(source, tmp_path, cli):
     def others(folder):
         return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".safetensors"}
 
+    (tmp_path / "out/README.md").unlink()  # its card
     assert others(tmp_path / "out") == others(source)
 
 

@@ -36,7 +36,8 @@ def test_reading_from_the_end_agrees_with_reading_it_all(tmp_path, monkeypatch, 
     assert journal.Tail(path).read() == [*(record for record in records if record["step"] <= step), {"step": step + 1}]
 
 
-def test_status_and_a_resume_take_far_less_memory_than_the_metrics_have_bytes(tmp_path, cli):
+def test_status_and_a_resume_take_far_less_memory_than_the_metrics_have_bytes(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("trainyard.pages.document._library", str)  # which has one size for any run
     sweep, steps = shutil.copytree(FOLDER, tmp_path / "sweep"), 100_000
     run = RunFolder(sweep / "points/0d9f179a32")
     assert cli("status", sweep)[0] == 0  # its imports are not measured

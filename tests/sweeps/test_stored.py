@@ -2,11 +2,11 @@ import csv
 import json
 import shlex
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 
 from tests.support.commands import losses, succeeded, trainyard
+from tests.support.pages import Page
 from tests.sweeps.stored import FOLDER, WORDS
 from trainyard import check
 from trainyard.cli import main
@@ -79,14 +79,13 @@ def test_the_users_text_stays_text_in_the_page_and_the_csv(stored, capsys):
     odd = '=1+1,"</td><script>alert(1)</script>\n'
     points = json.loads((stored / "sweep.json").read_text())["points"]
     edit(stored / "sweep.json", points=[point | {"values": {"train.steps": odd}} for point in points])
-    tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.append((tag, dict(pairs))), texts.append
 
     status(stored, capsys)
 
-    parser.feed((stored / "results.html").read_text())
-    assert odd in texts
-    assert [tag for tag, _ in tags].count("polyline") == 2
-    assert not [tag for tag, attributes in tags if tag == "script" or {"src", "href"} & set(attributes)]
+    page = Page((stored / "results.html").read_text())
+    assert odd in page.text
+    assert [trace["name"].count("&lt;script&gt;") for trace in page.figures["loss"]["data"]] == [1, 1]
+    assert [tag for tag, _ in page.tags].count("script") == len(page.figures) + 2  # the library, and what draws
+    assert not [tag for tag, attributes in page.tags if {"src", "href"} & set(attributes)]
     with (stored / "results.csv").open(newline="") as file:
         assert [row["train.steps"] for row in csv.DictReader(file)] == [f"'{odd}"] * 2
