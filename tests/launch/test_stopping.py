@@ -87,7 +87,8 @@ def test_on_a_terminal_there_is_one_display_and_sigterm_saves(scene):
     assert scene.checkpoints()[-1] == len(losses(scene.run)) < STEPS
     lines = b"".join(shown).decode().split("\r\n")
     lines.remove(next(line for line in lines if "A step takes" in line))
-    assert len([line for line in lines if "tokens/s" in line]) <= 2  # redrawn in place, around one more message
+    advice = sum("This run is slow" in line for line in lines)  # as it is on a busy machine
+    assert len([line for line in lines if "tokens/s" in line]) <= 2 + advice  # redrawn in place, around each message
     assert not [line for line in lines if "DeepSpeed" in line or "norm before" in line]
 
 
