@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainyard.config.overrides import format_value, override_name, parse_text_override, run_dir_override
-from trainyard.config.schema import KEYS, changed_config
+from trainyard.config.schema import INPUT_KEYS, KEYS, changed_config
 from trainyard.config.settings import flatten
 from trainyard.config.typed_secrets import variable_for_secret
 from trainyard.errors import Refused
@@ -22,10 +22,7 @@ from trainyard.runs.starts import kept_starts
 from trainyard.runs.store.fetching import local_path
 from trainyard.storage import read_json, read_json_if_intact
 
-PATH_KEYS = (
-    "data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path",
-    "lora.init_from", "train.init_from", "train.branch_from", "run.dir",
-)  # fmt: skip
+PATH_KEYS = (*INPUT_KEYS, "train.branch_from", "run.dir")
 _OF_THE_TRAINING_DATA = (
     "dataset", "subset", "revision", "split", "eval_split", "eval_path", "eval_fraction", "weights", "max_records",
     "keep_tail", "phases", "max_tokens",

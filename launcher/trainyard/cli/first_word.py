@@ -15,7 +15,6 @@ from trainyard.config.settings import flatten
 from trainyard.config.tree import SUFFIXES
 from trainyard.config.yaml_file import read_yaml
 from trainyard.errors import Refused
-from trainyard.importer.peers import tool_of
 from trainyard.plan import Plan
 from trainyard.resolver.choices.earlier import LENGTH_KEYS
 from trainyard.runs.folder import RunFolder, holds_sweep
@@ -57,6 +56,8 @@ def _plan_in(run: RunFolder, word: str) -> Plan:
 
 def _beside(file: Path) -> list[str]:
     """Returns overrides for the file's paths that are not found from here, but from the file's own folder."""
+    from trainyard.importer.peers import tool_of  # here, or every command with an override would load the importers
+
     content = read_yaml(file).content
     if tool := tool_of(content):
         raise Refused(

@@ -10,14 +10,12 @@ from trainyard.plan import Plan
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.resolver.course import course_of
 from trainyard.resolver.deepspeed.config import deepspeed_config
-from trainyard.resolver.draft import Draft, Underivable
-from trainyard.resolver.estimates.memory import device_memory
-from trainyard.resolver.estimates.run_time import estimated_parts, estimated_step_seconds
-from trainyard.resolver.estimates.workload import Workload
+from trainyard.resolver.draft import Draft
+from trainyard.resolver.estimates.run_time import estimated_step, timed_parts
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.job_needs import node_memory_gib, save_ahead_seconds
 from trainyard.resolver.layouts.fallbacks import fallbacks
-from trainyard.resolver.layouts.saving_memory import estimated_bytes, memory_saving_changes
+from trainyard.resolver.layouts.saving_memory import estimated_memory, memory_saving_changes
 from trainyard.resolver.rules.built_in import RULES
 from trainyard.resolver.rules.plugins import chosen_rules
 from trainyard.resolver.rules.rule import CheckRule
@@ -96,23 +94,17 @@ def _plan(draft: Draft) -> Plan:
 
 def _of_layout(draft: Draft) -> dict[str, Any]:
     """Returns the fields that follow from the degrees, the stage and the micro-batch."""
+    memory, step = estimated_memory(draft), estimated_step(draft)
     return {
         "stage_layers": draft.stage_layers,
         "wait_for_reduction": draft.wait_for_reduction,
         "deepspeed": deepspeed_config(draft),
-        "estimated_bytes": estimated_bytes(draft),
-        "estimated_step_seconds": estimated_step_seconds(draft),
-        "estimated_parts": estimated_parts(draft),
-        "estimated_memory": _estimated_memory(draft),
+        "estimated_bytes": memory.tensors if memory else None,
+        "estimated_step_seconds": step.total if step else None,
+        "estimated_parts": timed_parts(step) if step else None,
+        "estimated_memory": asdict(memory) if memory else None,
         "memory_fix": _advised_changes(draft) if draft.facts.launching else {},
     }
-
-
-def _estimated_memory(draft: Draft) -> dict[str, int] | None:
-    try:
-        return asdict(device_memory(Workload.of(draft)))
-    except Underivable:
-        return None
 
 
 def _stored_fallbacks(draft: Draft) -> list[dict[str, Any]]:

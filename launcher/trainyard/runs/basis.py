@@ -18,7 +18,7 @@ from trainyard.plan.trainable import has_frozen_weights
 from trainyard.runs.checkpoints import find_checkpoint, newest_step
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.starts import kept_starts, link_starts, starting_layers
-from trainyard.runs.store.fetching import local_path
+from trainyard.runs.store.fetching import local_path, run_url
 from trainyard.storage import content_checksum, drafting, is_url, read_json_if_intact, remove_drafts, write_json
 
 Part = Literal["model", "weights", "tokenizer", "template", "adapter"]
@@ -101,11 +101,7 @@ def keep_basis(plan: Plan, folder: RunFolder) -> None:
 def _start(named: str) -> str:
     """Names the checkpoint itself, as the newest one of a run may soon be another."""
     found = find_checkpoint(local_path(named)).resolve()
-    return (
-        f"{named.partition('/checkpoints/step-')[0].rstrip('/')}/checkpoints/{found.name}"
-        if is_url(named)
-        else str(found)
-    )
+    return f"{run_url(named)}/checkpoints/{found.name}" if is_url(named) else str(found)
 
 
 def _layers(config: Config, has_begun: bool) -> list[Path]:

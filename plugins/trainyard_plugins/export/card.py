@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from trainyard.config.overrides import format_value
+from trainyard.config.schema import INPUT_KEYS
 from trainyard.config.typed_secrets import variable_for_secret
 from trainyard.host.hub import HUB_NAME
 from trainyard.plan import Plan
@@ -18,10 +19,7 @@ from trainyard.runs.journal import record_of
 from trainyard.storage import read_json_if_intact
 from trainyard.units import format_metric, printable
 
-_NAME_FILES = (
-    "model.path", "data.path", "data.dataset", "data.eval_path", "data.tokenizer", "data.chat_template",
-    "lora.init_from", "train.init_from", "train.branch_from",
-)  # fmt: skip
+_NAME_FILES = (*INPUT_KEYS, "train.branch_from")
 _OF_THE_DATA = (
     "data.path",
     "data.dataset",

@@ -78,12 +78,7 @@ def translate(job: Job) -> None:
     _model(job, stage)
     for name, axis in _DEGREES.items():
         job.carry(f"{name}_parallel_size", f"parallel.{axis}")
-    trainer.batch(job, "per_device_train_batch_size", 8)
-    trainer.length(job, "num_train_epochs", 3)
-    job.put("the samples' order", {"train.order": "transformers"})
-    trainer.intervals(job, sources.holds_out(job))
-    trainer.tracker(job)
-    trainer.sharding(job)
+    trainer.training_arguments(job, sources.holds_out(job))
     job.finish(trainer.UNNEEDED | _UNNEEDED, trainer.CHANGED | _CHANGED, trainer.LACKING | _LACKING)
 
 

@@ -89,6 +89,16 @@ def schedule(job: Job, name: str, default: str, warmup_share: float = 0.0) -> No
         job.put(names, {key: length if length < 1 else int(length), "schedule.warmup_from_zero": True})
 
 
+def training_arguments(job: Job, holds_out: bool) -> None:
+    """For a tool that keeps the Trainer's own names and defaults. Call it last, as it ends in `sharding`."""
+    batch(job, "per_device_train_batch_size", 8)
+    length(job, "num_train_epochs", 3)
+    job.put("the samples' order", {"train.order": "transformers"})
+    intervals(job, holds_out)
+    tracker(job)
+    sharding(job)
+
+
 def batch(job: Job, name: str, size: int) -> None:
     job.carry(name, "batch.micro_size", size)
     job.carry("gradient_accumulation_steps", "batch.accumulation", 1)

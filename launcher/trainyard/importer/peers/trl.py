@@ -32,12 +32,7 @@ def translate(job: Job) -> None:
     trainer.optimizer(job, "optim", _RATES[task])
     trainer.schedule(job, "lr_scheduler_type", "linear")
     _model(job, task)
-    trainer.batch(job, "per_device_train_batch_size", 8)
-    trainer.length(job, "num_train_epochs", 3)
-    job.put("the samples' order", {"train.order": "transformers"})
-    trainer.intervals(job, sources.holds_out(job))
-    trainer.tracker(job)
-    trainer.sharding(job)
+    trainer.training_arguments(job, sources.holds_out(job))
     if job.get("average_tokens_across_devices", bool) is False:
         job.refuse("average_tokens_across_devices", "it needs a mean of each device's own mean loss")
     job.finish(trainer.UNNEEDED | _UNNEEDED, trainer.CHANGED | _CHANGED, trainer.LACKING | _LACKING)

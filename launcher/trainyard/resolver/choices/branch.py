@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainyard.config.keys import LAYOUT
-from trainyard.config.schema import KEYS
+from trainyard.config.schema import INPUT_KEYS, KEYS
 from trainyard.resolver.choices.earlier import PARENTS
 from trainyard.resolver.draft import Draft, Underivable, with_choices
 from trainyard.storage import as_stored, is_url
@@ -24,10 +24,7 @@ _RIVALS = (
     ("data.eval_path", "data.eval_split", "data.eval_fraction"),
     ("schedule.warmup_steps", "schedule.warmup_fraction"),
 )
-_PATH_KEYS = (
-    "data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "data.cache_dir",
-    "model.path", "lora.init_from", "train.init_from",
-)  # fmt: skip
+_PATH_KEYS = (*INPUT_KEYS, "data.cache_dir")
 _DEFAULT_OPTIONS = (
     "model/tiny",
     "data/sample",

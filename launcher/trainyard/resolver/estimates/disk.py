@@ -3,7 +3,7 @@
 import math
 
 from trainyard.resolver.draft import Draft
-from trainyard.resolver.estimates.run_time import estimated_step_seconds
+from trainyard.resolver.estimates.run_time import estimated_step
 from trainyard.resolver.estimates.state import checkpoint_bytes
 from trainyard.resolver.estimates.workload import moment_count
 from trainyard.resolver.facts.timing import WORD_BYTES
@@ -38,9 +38,9 @@ def room_for_checkpoints(draft: Draft) -> int:
 def steps_between_saves(draft: Draft) -> int:
     settings = draft.config.checkpoint
     intervals = [settings.every, settings.keep_every, draft.steps]
-    step_seconds = estimated_step_seconds(draft) if settings.minutes else None
-    if step_seconds:
-        intervals.append(math.ceil(60 * settings.minutes / step_seconds))
+    step = estimated_step(draft) if settings.minutes else None
+    if step and step.total:
+        intervals.append(math.ceil(60 * settings.minutes / step.total))
     return min(filter(None, intervals))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.effort import product_passes
 from trainyard.resolver.estimates.hardware import assumed_hardware
+from trainyard.resolver.estimates.step_time import StepTime
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.units import format_amount, format_seconds
 
@@ -74,20 +75,16 @@ def known_run_time(draft: Draft) -> RunTime | None:
         return None
 
 
-def estimated_step_seconds(draft: Draft) -> float | None:
+def estimated_step(draft: Draft) -> StepTime | None:
     """For a run to compare itself with. Hardware of unknown speed gets the estimate for its stand-in."""
     try:
-        return assumed_hardware(draft).step_time(Workload.of(draft)).total
+        return assumed_hardware(draft).step_time(Workload.of(draft))
     except Underivable:
         return None
 
 
-def estimated_parts(draft: Draft) -> dict[str, float] | None:
-    """Returns that estimate in the parts that a run can time."""
-    try:
-        step = assumed_hardware(draft).step_time(Workload.of(draft))
-    except Underivable:
-        return None
+def timed_parts(step: StepTime) -> dict[str, float]:
+    """Returns an estimate in the parts that a run can time."""
     compute, update = step.matrices + step.attention + step.memory + step.launches, step.update + step.offload
     return {"compute": compute, "communication": max(0.0, step.total - compute - update), "update": update}
 

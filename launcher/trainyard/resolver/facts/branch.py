@@ -6,7 +6,7 @@ from trainyard.errors import Refused
 from trainyard.resolver.facts.earlier import RunFacts, facts_of, verified_manifest
 from trainyard.runs.checkpoints import Damaged, find_checkpoint
 from trainyard.runs.folder import RunFolder
-from trainyard.runs.store.fetching import local_path
+from trainyard.runs.store.fetching import local_path, run_url
 from trainyard.storage import is_url
 
 
@@ -21,7 +21,7 @@ def gather_branch(source: str) -> RunFacts:
         return RunFacts(branch_problem=f"{error} Restore it, or name an earlier checkpoint.")
     except (Refused, OSError, RuntimeError, ValueError, KeyError) as error:
         return RunFacts(branch_problem=str(error)[:500])
-    run = source.partition("/checkpoints/step-")[0].rstrip("/") if is_url(source) else str(parent.path)
+    run = run_url(source) if is_url(source) else str(parent.path)
     branch = {"run": run, "checkpoint": f"{run}/checkpoints/{checkpoint.name}", "step": facts.saved_step}
     return replace(facts, branch=branch)
 

@@ -4,18 +4,23 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from trainyard.resolver.draft import Draft, Underivable, divisors, with_values
-from trainyard.resolver.estimates.memory import device_memory
+from trainyard.resolver.estimates.memory import Memory, device_memory
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.layouts.search import is_refused
 
 ENOUGH = 0.75  # of the estimate, which has just proved too low
 
 
-def estimated_bytes(draft: Draft) -> int | None:
+def estimated_memory(draft: Draft) -> Memory | None:
     try:
-        return device_memory(Workload.of(draft)).tensors
+        return device_memory(Workload.of(draft))
     except Underivable:
         return None
+
+
+def estimated_bytes(draft: Draft) -> int | None:
+    memory = estimated_memory(draft)
+    return memory.tensors if memory else None
 
 
 def memory_saving_changes(draft: Draft, held: Collection[str] = ()) -> dict[str, Any]:

@@ -33,6 +33,11 @@ def local_path(name: str, parent: Path | None = None) -> Path:
     return mirror(store.url, contents, parent).joinpath(*inside)
 
 
+def run_url(url: str) -> str:
+    """Returns the URL of a run, from its own or from that of one of its checkpoints."""
+    return url.partition("/checkpoints/step-")[0].rstrip("/")
+
+
 def mirror(url: str, contents: Contents, parent: Path | None = None) -> Path:
     """Returns a run folder to read, in the cache or in `parent`. Each state of the store has its own."""
     small = [name for name in contents.objects if name in SETTINGS or name.endswith(".json")]
