@@ -130,7 +130,7 @@ class Sending(Callback):
                     raise RunFailed(f"{message} Run the same command again.") from error
                 self.notify(message)
             except (StoreError, OSError) as error:
-                if not self._tries_again(step, getattr(error, "cause", str(error))):
+                if not self._tries_again(step, getattr(error, "cause", str(error)), has_ended):
                     return
 
     def _next_step(self, writer: StoreWriter) -> int | None:
@@ -160,10 +160,12 @@ class Sending(Callback):
             self.notify(f"{self.store.url} answers again, and has step {step}.")
         writer.prune(self.retention.keep)
 
-    def _tries_again(self, step: int, cause: str) -> bool:
+    def _tries_again(self, step: int, cause: str, began_after_end: bool) -> bool:
+        """A try from before the run's end is never the last, as its newest checkpoint has not had one."""
         now = time.monotonic()
         failure = f"Step {step} could not be sent to {self.store.url}: {cause}. It is kept in {self.retention.root}"
-        if self.ended_at is not None and now - self.ended_at > PATIENCE_SECONDS / (10 if self.is_stopping else 1):
+        patience = PATIENCE_SECONDS / (10 if self.is_stopping else 1)
+        if began_after_end and self.ended_at is not None and now - self.ended_at > patience:
             message = f"{failure}, and the same command again sends it."
             if not self.is_stopping:
                 raise RunFailed(message)
