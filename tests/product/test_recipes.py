@@ -11,10 +11,9 @@ from trainyard.plan.data import SAMPLE
 
 RECIPES = sorted(path.stem for path in (BUILT_IN / "experiment").glob("*.yaml"))
 NEEDS_THE_HUB = {"laptop_finetune", "dpo", "qlora_24gb"}
-# tp=8 with pp=4 would take 32 ranks at the least.
+# verify keeps tp as it is, and each rank is a process.
 FEWER_RANKS = {
     "llama3_70b_64gpu": ["parallel.tp=2", "parallel.pp=2", "check.waive=[device-memory]"],
-    "mixtral_ep": ["parallel.ep=4", "check.waive=[device-memory]"],
     "llama3_8b_128k": ["parallel.cp=2", "check.waive=[device-memory]"],
 }
 # The recipe's own model is a download of 15 GB.

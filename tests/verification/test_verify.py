@@ -12,6 +12,8 @@ import torch.distributed as dist
 from tests.support.commands import succeeded, trainyard
 from tests.support.plans import SMALL, plan_for
 from tests.support.ranks import on_ranks
+from trainyard import check
+from trainyard.planner.scale_down import scale_down
 from trainyard_plugins.engines.deepspeed.adapters import stage0 as replicated
 from trainyard_plugins.step import step
 from trainyard_plugins.training import trainer
@@ -121,6 +123,17 @@ def test_dividing_before_a_slow_reduction_ends_is_found():
     plan = replace(plan_for(*RACE), wait_for_reduction=False)
 
     assert "SGD, not clipped" in failed_passes(on_ranks(2, with_slow_reduction, plan)[0])
+
+
+@pytest.mark.parametrize("asked", [[], ["parallel.ep=4", "parallel.pp=8"], ["parallel.ep=8", "parallel.pp=1"]])
+def test_stages_and_experts_are_thinned_out_to_a_few_processes(asked, machine, tmp_path):
+    asked = ["experiment=mixtral_ep", *asked, "check.waive=[device-memory]"]
+
+    overrides, _ = scale_down(check(asked).draft, tmp_path)
+
+    degrees = check([*asked, *overrides]).draft.parallel
+    assert degrees.ep > 1
+    assert degrees.reducing * degrees.tp * degrees.pp <= 8
 
 
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainyard.config.overrides import format_changes
 from trainyard.config.schema import KEYS
+from trainyard.plan import Degrees
 from trainyard.plan.fp8 import ALIGNMENT
 from trainyard.resolver.draft import Draft, divisors
 
@@ -31,15 +33,16 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     remarks: list[str] = []
     if draft.config.has_effect("model.dropout"):
         changes["model.dropout"] = 0.0
-    dp = _fit_ranks(draft, changes, remarks)
+    degrees = _fit_ranks(draft, changes, remarks)
+    dp = degrees.dp
     shape, batch = draft.known_shape, draft.batch
     micro, accumulation = batch.micro_size, batch.accumulation
     shortest = PAIR_SEQUENCE if draft.config.task.requires.pairs else SEQUENCE
     if shape and shape.parameters * shortest > MOST_PARAMETERS * SEQUENCE:  # longer rows leave time for less model
-        _shrink_model(draft, scratch, changes, remarks)
+        _shrink_model(draft, degrees.pp, scratch, changes, remarks)
     if shape and shape.parameters * batch.global_size * draft.config.data.seq_len > MOST_WORK:
-        micro, accumulation = 1, min(accumulation, max(2, draft.parallel.pp))
-        sharing = changes.get("parallel.cp", draft.parallel.cp) * draft.parallel.tp
+        micro, accumulation = 1, min(accumulation, max(2, degrees.pp))
+        sharing = degrees.cp * degrees.tp
         changes["data.seq_len"] = seq_len = min(draft.config.data.seq_len, math.lcm(shortest, sharing))
         if draft.config.has_effect("data.overlong"):
             changes["data.overlong"] = "cut"
@@ -48,34 +51,52 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     return format_changes(changes | {f"batch.{name}": size for name, size in sizes.items()}), remarks
 
 
-def _fit_ranks(draft: Draft, changes: dict[str, Any], remarks: list[str]) -> int:
+def _fit_ranks(draft: Draft, changes: dict[str, Any], remarks: list[str]) -> Degrees:
     """Keeps two of each kind of rank that it thins out, so that every exchange still takes place."""
-    degrees, gpus = draft.parallel, len(draft.facts.machine.gpus) if draft.device == "cuda" else 0
-    dp, cp, copy = degrees.dp, degrees.cp, degrees.tp * degrees.pp
-    if dp * cp * copy > (gpus or MOST_CPU_RANKS):
-        cp = min(divisors(cp)[1:], default=1)
-        group = min(degrees.sharding, 2) if degrees.replicas > 1 else 1
-        least = math.lcm(cp, degrees.ep, group * min(degrees.replicas, 2))
-        dp = min(dp, 2) if least == 1 else least // cp
-        if degrees.replicas > 1:
-            changes["sharding.group_size"] = group
-    for name, size in (("dp", dp), ("cp", cp)):
-        if size != getattr(degrees, name):
-            remarks.append(f"{name} is shrunk from {getattr(degrees, name)} to {size}, to fit this machine.")
-    if cp != degrees.cp:
-        changes["parallel.cp"] = cp
-    ranks = dp * cp * copy
+    asked, gpus = draft.parallel, len(draft.facts.machine.gpus) if draft.device == "cuda" else 0
+    degrees = asked
+    for thinned in (_fewer_copies, _fewer_stages, _fewer_expert_ranks):
+        if _ranks(degrees) > (gpus or MOST_CPU_RANKS):
+            degrees = thinned(degrees)
+    if degrees.sharding != asked.sharding and asked.replicas > 1:
+        changes["sharding.group_size"] = degrees.sharding
+    for name in ("dp", "cp", "pp", "ep"):
+        if (size := getattr(degrees, name)) != getattr(asked, name):
+            remarks.append(f"{name} is shrunk from {getattr(asked, name)} to {size}, to fit this machine.")
+            changes[f"parallel.{name}"] = size
+    ranks = _ranks(degrees)
     device = "cuda" if ranks <= gpus else "cpu"
     if device != draft.device:
         remarks.append(f"The {ranks} ranks run on the CPU: this machine has {gpus} GPU(s).")
-    changes |= {"parallel.dp": dp, "cluster.nodes": 1, "cluster.procs_per_node": ranks, "cluster.device": device}
-    return dp
+    changes |= {"parallel.dp": degrees.dp, "cluster.nodes": 1, "cluster.procs_per_node": ranks}
+    changes["cluster.device"] = device
+    return degrees
 
 
-def _shrink_model(draft: Draft, scratch: Path, changes: dict[str, Any], remarks: list[str]) -> None:
+def _ranks(degrees: Degrees) -> int:
+    return degrees.reducing * degrees.tp * degrees.pp
+
+
+def _fewer_copies(degrees: Degrees) -> Degrees:
+    cp = min(divisors(degrees.cp)[1:], default=1)
+    group = min(degrees.sharding, 2) if degrees.replicas > 1 else 1
+    least = math.lcm(cp, degrees.ep, group * min(degrees.replicas, 2))
+    dp = min(degrees.dp, 2) if least == 1 else least // cp
+    return replace(degrees, dp=dp, cp=cp, replicas=dp * cp // group if degrees.replicas > 1 else 1)
+
+
+def _fewer_stages(degrees: Degrees) -> Degrees:
+    return replace(degrees, pp=min(degrees.pp, 2))
+
+
+def _fewer_expert_ranks(degrees: Degrees) -> Degrees:
+    return _fewer_copies(replace(degrees, ep=min(divisors(degrees.ep)[1:], default=1)))
+
+
+def _shrink_model(draft: Draft, stages: int, scratch: Path, changes: dict[str, Any], remarks: list[str]) -> None:
     shape, survey = draft.shape, draft.facts.survey
     head_width = HEAD_WIDTH if draft.config.precision.fp8 == "none" else ALIGNMENT
-    layers, hidden = min(shape.layers, max(2, draft.parallel.pp)), shape.heads * head_width
+    layers, hidden = min(shape.layers, max(2, stages)), shape.heads * head_width
     size = f"{layers} layers of width {hidden}"
     if draft.facts.model is None:
         changes |= {"model.layers": layers, "model.hidden": hidden, "model.ffn": 2 * hidden, "model.vocab": None}
