@@ -9,7 +9,8 @@ from pathlib import Path
 import grimp
 
 ROOT = Path(__file__).parents[1]
-TASKS = r"dpo|rewards?|preferences?|pairs?|causal_lm|classification|task\.(kind|is_dpo|has_score_head)"
+TASKS = r"dpo|grpo|distill\w*|teacher|rollouts?|rewards?|preferences?|pairs?|causal_lm|classification"
+TASKS += r"|task\.(kind|has_score_head)"
 SCHEDULERS = r"slurm|sbatch|squeue|kubernetes|kubectl|pods?"
 UNKNOWN_TO = {
     TASKS: [f"plugins/trainyard_plugins/{name}" for name in ("training", "step", "engines")],

@@ -17,6 +17,7 @@ from trainyard.launch.start import check_and_prepare
 from trainyard.plan import Plan
 from trainyard.plan.data import describe_schema, read_prepared
 from trainyard.resolver.render import finding_lines, uses_colour
+from trainyard.runs.completions import read_completions
 from trainyard.runs.folder import RunFolder
 from trainyard.runs.skips import read_skips
 
@@ -98,6 +99,10 @@ def _stored_plan(arguments: Namespace) -> Plan | None:
 def _show_step(plan: Plan, arguments: Namespace) -> int:
     if not plan.course.first_step < arguments.step <= plan.steps:
         raise Refused(f"--step is from {plan.course.first_step + 1} to {plan.steps}, the run's last step.")
+    if plan.config.data.has_prompts and plan.config.run.dir:
+        groups = read_completions(RunFolder(plan.config.run.dir), arguments.step, plan.course.repeats)
+        if groups is not None:
+            return _show_completions(groups[: arguments.samples], arguments)
     skipped = read_skips(RunFolder(plan.config.run.dir), plan) if plan.config.run.dir else []
     with plan.in_working_dir(), with_store_variables(plan.config.cluster.env):
         shown = import_module(PREVIEW).preview_step(plan, arguments.step, skipped)
@@ -115,6 +120,27 @@ def _show_step(plan: Plan, arguments: Namespace) -> int:
     return 0
 
 
+def _show_completions(groups: list[dict[str, Any]], arguments: Namespace) -> int:
+    if arguments.json:
+        print_json({"ok": True, "step": arguments.step, "groups": groups})
+        return 0
+    lines = []
+    for group in groups:
+        lines += [f"=== sample {group['sample']}, {group['place']}", group["prompt"]]
+        for number, completion in enumerate(group["completions"], 1):
+            facts = [f"{completion['tokens']} tokens", *["cut off"] * completion["cut_off"]]
+            for name, value in completion["scores"].items():
+                facts.append(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}")
+            lines += [f"--- completion {number}: {', '.join(facts)}", completion["text"]]
+        lines.append("")
+    _print(list(map(_harmless, lines)))
+    return 0
+
+
+def _harmless(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _masked(text: str, colour: bool) -> str:
     return f"\033[2;33m{text}\033[0m" if colour else f"[[{text}]]"
 
@@ -125,7 +151,7 @@ def _sample_lines(sample: dict[str, Any], colour: bool) -> Iterator[str]:
         size, counted = sum(run["tokens"] for run in runs), sum(run["tokens"] * run["counted"] for run in runs)
         label = f"pair {(number + 1) // 2}, {_SIDES[number % 2]}" if sample.get("has_pairs") else f"document {number}"
         yield f"--- sample {name}, {label}: {size} tokens, {counted} counted"
-        texts = [(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], run["text"]), run["counted"]) for run in runs]
+        texts = [(_harmless(run["text"]), run["counted"]) for run in runs]
         yield "".join(text if counted else _masked(text, colour) for text, counted in texts)
     if sample["padding"]:
         yield f"--- sample {name}, padding: {sample['padding']} tokens"
@@ -147,8 +173,14 @@ def _count_rows(shown: dict[str, Any], plan: Plan) -> Iterator[tuple[str, str]]:
         yield "split", f"{total('split_off'):,} more samples, for turns that the template rewrites"
     yield "truncated", f"{total('truncated'):,} records, losing {total('cut_tokens'):,} tokens"
     left_over = f"; {total('left_over_tokens'):,} left over at the end" if total("left_over_tokens") else ""
-    yield "tokens", f"{train['tokens']:,}, and {train['counted_tokens']:,} counted in the loss{left_over}"
-    yield "packing", f"{train['packing_efficiency']:.1%} of {train['rows']:,} sequences of {shown['seq_len']} tokens"
+    if plan.config.data.has_prompts:
+        yield "tokens", f"{train['tokens']:,} in {train['rows']:,} prompts"
+    else:
+        yield "tokens", f"{train['tokens']:,}, and {train['counted_tokens']:,} counted in the loss{left_over}"
+        yield (
+            "packing",
+            f"{train['packing_efficiency']:.1%} of {train['rows']:,} sequences of {shown['seq_len']} tokens",
+        )
     for number, source in enumerate(sources if len(sources) > 1 else (), 1):
         share, repeats = source["samples"] / shown["samples"], source["samples"] / source["rows"]
         yield f"source {number}", f"{share:.1%} of the samples: {source['rows']:,} sequences, each {repeats:.2f} times"

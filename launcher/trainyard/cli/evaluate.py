@@ -25,6 +25,7 @@ from trainyard.units import format_table
 JOB = "trainyard_plugins.training.held_out:job"
 _NO_TRAINING: dict[str, Any] = {"run.dir": None, "train.patience": None, "train.profile_step": None}
 _NO_TRAINING |= {"train.compile": False, "checkpoint.store": None, "train.branch_from": None}
+_NO_TRAINING["rollout.server"] = None  # whose weights a run may be using
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from trainyard.migrations import FIXED_DEFAULTS
 from trainyard.plan import OF_A_LAUNCH, Plan
 from trainyard.plan.data import CACHE_FORMAT, read_prepared
 from trainyard.redaction import secret_variables
+from trainyard.resolver.facts.other_models import OTHER_MODEL_KEYS
 from trainyard.runs.basis import RECORD, Basis, Named, Part, needs_start, other_model
 from trainyard.runs.checkpoints import MANIFEST, checkpoint_path
 from trainyard.runs.folder import RunFolder
@@ -110,6 +111,9 @@ def as_trained(trained: Plan, now: Plan, typed: Sequence[str]) -> Plan:
     """Returns the Plan to evaluate, and refuses a model or held-out data that is not the run's."""
     if change := Basis(trained.config.run.dir or "").model_change(Named.of(now.config)):
         raise Refused(other_model(change))
+    for name in {*OTHER_MODEL_KEYS}.difference(map(override_name, typed)):
+        if trained.learning.get(name) != now.learning.get(name):
+            raise Refused(f"{name} is not the model that the run had. Put that back or, to use this one, name it.")
     data, was, found = trained.config.data, trained.data, now.data
     names_data = any(override_name(text).startswith("data") for text in typed)
     if names_data or not (was and found and data.holds_out):

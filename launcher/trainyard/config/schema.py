@@ -13,6 +13,7 @@ from trainyard.config.sections.layout import BatchConfig, Parallel, Sharding
 from trainyard.config.sections.model import Lora, Model
 from trainyard.config.sections.numerics import Clipping, Precision
 from trainyard.config.sections.optimization import Optimizer, Schedule
+from trainyard.config.sections.rollout import Rollout
 from trainyard.config.sections.sweep import Sweep
 from trainyard.config.sections.tracking import TrackerConfig
 from trainyard.config.sections.training import CheckpointConfig, Run, TaskConfig, Train
@@ -26,6 +27,7 @@ class Config:
     lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)
     task: TaskConfig = field(default_factory=TaskConfig)
+    rollout: Rollout = field(default_factory=Rollout)
     parallel: Parallel = field(default_factory=Parallel)
     sharding: Sharding = field(default_factory=Sharding)
     precision: Precision = field(default_factory=Precision)
@@ -44,6 +46,11 @@ class Config:
 
     def __getitem__(self, name: str) -> Any:
         return attrgetter(name)(self)
+
+    @property
+    def row_tokens(self) -> int:
+        """Counts the tokens of a sequence as the model sees it: a prompt is followed by its completion."""
+        return self.data.seq_len + self.rollout.max_tokens * self.data.has_prompts
 
     def has_effect(self, name: str) -> bool:
         needs = KEYS[name].info.needs
@@ -87,7 +94,7 @@ KEYS: dict[str, Key] = {entry.name: entry for entry in _index(Config, "")}
 # The keys that name what a run reads its model and its data from.
 INPUT_KEYS = (
     "data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path",
-    "lora.init_from", "train.init_from",
+    "lora.init_from", "train.init_from", "task.teacher", "task.reward_model",
 )  # fmt: skip
 CHOSEN_KEYS = tuple(name for name, entry in KEYS.items() if entry.info.is_chosen)
 CHOSEN_LAYOUT_KEYS = tuple(name for name in CHOSEN_KEYS if KEYS[name].info.role is LAYOUT)

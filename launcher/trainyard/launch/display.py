@@ -96,6 +96,8 @@ def _console(stream: TextIO, soft_wrap: bool) -> Console:
 
 def _summary(record: dict[str, Any]) -> str:
     loss = "nan" if record["loss"] is None else f"{record['loss']:.4f}"
-    if record.get("eval_loss") is not None:
-        loss += f"  held out {record['eval_loss']:.4f}"
+    if record.get("reward") is not None:
+        loss += f"  reward {record['reward']:.4f}"
+    if (held_out := record.get("eval_reward", record.get("eval_loss"))) is not None:
+        loss += f"  held out {held_out:.4f}"
     return f"loss {loss}  lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"

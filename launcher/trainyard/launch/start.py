@@ -63,8 +63,13 @@ def _prepare(report: Report, checker: Checker, overrides: Sequence[str]) -> Repo
 def fetch_model(draft: Draft) -> None:
     """Fills the cache that the ranks will read, which cluster.env may name."""
     model, found = draft.config.model, draft.facts.model
+    cache = hub_cache({**os.environ, **draft.config.cluster.env})
     if model.repository and found and not found.folder:
-        download_model(model.repository, hub_cache({**os.environ, **draft.config.cluster.env}), model.pretrained)
+        download_model(model.repository, cache, model.pretrained)
+    for name, other in draft.facts.other_models.items():
+        if not other.repository.folder:
+            download_model(draft.config[name], cache)
+            download_tokenizer(draft.config[name], cache)
 
 
 def fetch_tokenizer(draft: Draft) -> None:

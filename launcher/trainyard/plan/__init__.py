@@ -73,6 +73,8 @@ class Plan:
     estimated_step_seconds: float | None = None
     estimated_parts: dict[str, float] | None = None  # of that step
     estimated_memory: dict[str, int] | None = None  # the parts of those bytes
+    sampling_rows: int | None = None  # the completions that a rank samples at once
+    samples_gathered: bool = False  # stage 3's weights stay whole while it does
     keeps_result: bool = True  # false for a run that is only timed, which writes no last checkpoint
     memory_fix: dict[str, Any] = field(default_factory=dict)  # changes that learn the same in less memory
     pause_step: int | None = None  # for a point of a pruned sweep, which also stops once it has diverged

@@ -64,21 +64,23 @@ class Course:
     first_step: int = 0  # after which this run began
     epoch: int | None = None  # in samples; None for a dataset of the user's
     phases: list[Phase] = field(default_factory=list)  # none for data that is one list
+    repeats: int = 1  # steps in a row that learn from the same samples
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any] | None) -> "Course":
         return cls(**{**stored, "phases": [Phase(**phase) for phase in stored["phases"]]}) if stored else cls()
 
     def position_of(self, number: int, global_size: int) -> int:
-        return self.position + (number - self.number) * global_size
+        return self.position + (number // self.repeats - self.number // self.repeats) * global_size
 
     def learned_by(self, step: int, global_size: int) -> int:
-        return self.learned + (step - self.step) * global_size
+        return self.learned + (-self.step // self.repeats - -step // self.repeats) * global_size
 
     def steps_to_learn(self, samples: float, global_size: int) -> int:
-        return max(1, self.step + math.ceil((samples - self.learned) / global_size))
+        return max(1, self.step + self.repeats * math.ceil((samples - self.learned) / global_size))
 
     def with_new_batch(self, step: int, number: int, old_size: int) -> "Course":
+        number += -number % self.repeats  # samples that are under way stay as they are
         position, learned = self.position_of(number, old_size), self.learned_by(step, old_size)
         return replace(self, step=step, number=number, position=position, learned=learned)
 

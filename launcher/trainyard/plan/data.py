@@ -61,6 +61,7 @@ class PreparedData:
     held_out_digest: str | None = None
     stop_tokens: list[int] = field(default_factory=list, hash=False)  # those that end the assistant's turns
     pad_token: int | None = None  # for pairs: a reward is read at the last token that is not this one
+    columns: list[str] = field(default_factory=list, hash=False)  # for prompts: those that any record has
     revision: str | None = None  # the commit of data.dataset on the hub; of several, joined by commas
     format: int = FORMAT_2
     sources: list[tuple[int, str]] = field(default_factory=list, hash=False)  # the sequences and digest of each
@@ -85,6 +86,7 @@ class Notice(StrEnum):
     SPECIAL_TOKEN = "special_tokens"
     QUOTED_CELL = "quoted_cells"
     TEXT_PAIR = "pairs_without_template"
+    TEXT_PROMPT = "prompts_without_template"
     EQUAL_SIDES = "pairs_with_equal_sides"
     UNLIKE_PROMPTS = "pairs_with_unlike_prompts"
     PAIR_FIELD = "unread_fields_of_pairs"

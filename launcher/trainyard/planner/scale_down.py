@@ -8,6 +8,7 @@ from typing import Any
 
 from trainyard.config.overrides import format_changes
 from trainyard.config.schema import KEYS
+from trainyard.host.asking import ask
 from trainyard.plan import Degrees
 from trainyard.plan.fp8 import ALIGNMENT
 from trainyard.resolver.draft import Draft, divisors
@@ -18,6 +19,9 @@ MOST_CPU_RANKS = 8
 HEAD_WIDTH = 8
 SEQUENCE = 64
 PAIR_SEQUENCE = 512  # it must hold a prompt twice
+COMPLETIONS, COMPLETION_TOKENS = 4, 12
+ANY_REWARD = "trainyard_plugins.verification.stand_ins:arbitrary_reward"
+RANDOM_TEACHER = "trainyard_plugins.verification.stand_ins:write_random_teacher"
 
 
 def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
@@ -33,14 +37,19 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     remarks: list[str] = []
     if draft.config.has_effect("model.dropout"):
         changes["model.dropout"] = 0.0
+    if draft.config.data.has_prompts:
+        _shorten_rollouts(draft, changes, remarks)
     degrees = _fit_ranks(draft, changes, remarks)
     dp = degrees.dp
     shape, batch = draft.known_shape, draft.batch
     micro, accumulation = batch.micro_size, batch.accumulation
-    shortest = PAIR_SEQUENCE if draft.config.task.requires.pairs else SEQUENCE
+    shortest = PAIR_SEQUENCE if draft.config.task.requires.pairs or draft.config.data.has_prompts else SEQUENCE
+    _shrink_teacher(draft, scratch, changes, remarks)
     if shape and shape.parameters * shortest > MOST_PARAMETERS * SEQUENCE:  # longer rows leave time for less model
         _shrink_model(draft, degrees.pp, scratch, changes, remarks)
-    if shape and shape.parameters * batch.global_size * draft.config.data.seq_len > MOST_WORK:
+    if draft.config.data.has_prompts:
+        micro, accumulation = 1, min(micro * accumulation, 2)
+    elif shape and shape.parameters * batch.global_size * draft.config.data.seq_len > MOST_WORK:
         micro, accumulation = 1, min(accumulation, max(2, degrees.pp))
         sharing = degrees.cp * degrees.tp
         changes["data.seq_len"] = seq_len = min(draft.config.data.seq_len, math.lcm(shortest, sharing))
@@ -49,6 +58,26 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
         remarks.append(f"The batch is shrunk to {accumulation * dp} sequence(s) of {seq_len} tokens.")
     sizes = {"global_size": micro * accumulation * dp, "micro_size": micro, "accumulation": accumulation}
     return format_changes(changes | {f"batch.{name}": size for name, size in sizes.items()}), remarks
+
+
+def _shorten_rollouts(draft: Draft, changes: dict[str, Any], remarks: list[str]) -> None:
+    rollout = draft.config.rollout
+    samples, tokens = min(rollout.samples, COMPLETIONS), min(rollout.max_tokens, COMPLETION_TOKENS)
+    changes |= {"rollout.server": None, "rollout.samples": samples, "rollout.max_tokens": tokens}
+    remarks.append(f"The ranks sample {samples} completion(s) of up to {tokens} tokens, for at most 2 prompts each.")
+    if draft.config.task.is_grpo:
+        changes |= {"task.rewards": [ANY_REWARD], "task.reward_weights": [], "task.reward_model": None}
+        remarks.append("An arbitrary reward stands in for yours, as equal rewards would leave no gradient to compare.")
+
+
+def _shrink_teacher(draft: Draft, scratch: Path, changes: dict[str, Any], remarks: list[str]) -> None:
+    found = draft.facts.other_models.get("task.teacher")
+    if not (found and found.shape and found.shape.parameters > MOST_PARAMETERS and found.survey):
+        return
+    if miniature := found.survey.miniature:
+        folder = changes["task.teacher"] = str(scratch / "teacher")
+        ask(RANDOM_TEACHER, miniature, draft.config.task.teacher, folder, environment={})
+        remarks.append("The teacher is shrunk to a miniature of its family, with random weights.")
 
 
 def _fit_ranks(draft: Draft, changes: dict[str, Any], remarks: list[str]) -> Degrees:

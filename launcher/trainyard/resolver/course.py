@@ -17,7 +17,8 @@ def course_of(draft: Draft) -> Course:
         return origin
     now = origin.position_of(run.next_batch, size) if run.plan else 0
     timeline = [
-        (origin.position + (round(at * draft.steps) - origin.step) * size, weights) for at, weights in _mixtures(draft)
+        (origin.position + origin.learned_by(round(at * draft.steps), size) - origin.learned, weights)
+        for at, weights in _mixtures(draft)
     ]
     weights = [weights for start, weights in timeline if start <= now or weights is timeline[0][1]][-1]
     phases = [phase for phase in origin.phases if phase.start <= now]
@@ -58,7 +59,7 @@ def passes_by_source(draft: Draft) -> list[float]:
     course = course_of(draft)
     if not (draft.prepared and course.phases and draft.prepared.samples):
         raise Underivable
-    end = course.position + (draft.steps - course.step) * draft.global_size
+    end = course.position + course.learned_by(draft.steps, draft.global_size) - course.learned
     places = course.phase_at(end).places_at(end)
     return [place / rows for place, (rows, _) in zip(places, draft.prepared.sources, strict=True)]
 

@@ -38,6 +38,10 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // d for d in low)})
 
 
+def _digest(value: object) -> str:
+    return "sha256:" + hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 class Draft:
     def __init__(self, validated: Validated, facts: Facts, micro_sizer: Callable[["Draft", int], int]) -> None:
         """`micro_sizer` derives the micro-batch from a rank's share of the global batch."""
@@ -154,6 +158,8 @@ class Draft:
         """The course that this run goes on with, whose later phases may still change."""
         run = self.facts.run
         course = Course.from_json(run.plan.get("course"))
+        if self.config.data.has_prompts:
+            course = replace(course, repeats=self.config.rollout.updates)
         if not run.branch:
             return course
         course, old_size = replace(course, first_step=run.saved_step), run.plan["batch"]["global_size"]
@@ -184,7 +190,7 @@ class Draft:
     @property
     def tokens(self) -> int:
         """Counts those of all steps, with prompts and padding."""
-        if not self.config.data.is_built_in:
+        if not self.config.data.is_built_in or self.config.data.has_prompts:
             raise Underivable
         return self.origin.learned_by(self.steps, self.global_size) * self.config.data.seq_len
 
@@ -327,13 +333,14 @@ class Draft:
         if self.config.model.revision and self.facts.model and self.facts.model.commit:  # a branch may move
             values["model.revision"] = self.facts.model.commit
             values["data.tokenizer"] = self.config.data.tokenizer or self.config.model.path
-        if self.model_settings.get("output_router_logits"):
+        if self.model_settings.get("output_router_logits") and not self.config.data.has_prompts:
             values["batch.micro_size"] = self.batch.micro_size  # its balancing loss is per micro-batch
         secret = self.validated.references.keys() - {"train.steps"}
         if "model.path" in secret:
             secret.add("data.tokenizer")
         for name in secret & values.keys():
-            values[name] = "sha256:" + hashlib.sha256(repr(values[name]).encode()).hexdigest()
+            values[name] = _digest(values[name])
+        values |= {name: _digest(found.pin) for name, found in self.facts.other_models.items() if found.pin}
         if self.facts.data.prepared:
             values["data.path"] = self.facts.data.prepared.digest
         return json.loads(json.dumps(values))

@@ -9,7 +9,7 @@ from trainyard.resolver.draft import Draft
 _JOB_KEYS = (
     "model.path", "model.revision", "model.pretrained", "model._target_", "data.path", "data.dataset", "data.subset",
     "data.split", "data.eval_path", "data.eval_split", "data._target_", "task._target_", "train.init_from",
-    "lora.init_from", "train.branch_from",
+    "lora.init_from", "train.branch_from", "task.teacher", "task.reward_model",
 )  # fmt: skip
 _JOB_GROUPS = ("model", "data", "task", "experiment")
 
@@ -24,6 +24,8 @@ def keeps_job(before: Draft, after: Draft) -> bool:
     if before.config.checkpoint.store and not after.config.checkpoint.store:
         return False
     if before.config.task.requires.pairs and not after.config.task.requires.pairs:
+        return False
+    if before.config.task.kind in ("grpo", "distill") and after.config.task.kind != before.config.task.kind:
         return False
     if before.config.data.kind != "sample" and after.config.data.kind == "sample":
         return False

@@ -71,6 +71,9 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     context = f", cp {degrees.cp}" if degrees.cp > 1 else ""
     stream = " with split sequences" if config.parallel.splits_stream else ""
     groups = f" in {degrees.replicas} groups of {degrees.sharding}" if degrees.replicas > 1 else ""
+    each = f"{config.data.seq_len} tokens each"
+    if config.data.has_prompts:
+        each = f"each a prompt with {config.rollout.samples} completion(s) of up to {config.rollout.max_tokens} tokens"
     return [
         ("model", model + (f", {plan.shape.parameters:,} parameters" if plan.shape else "")),
         (
@@ -83,7 +86,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         (
             "batch",
             f"{batch.global_size} = micro {batch.micro_size} x accumulation {batch.accumulation} x dp {degrees.dp}, "
-            f"{config.data.seq_len} tokens each",
+            f"{each}",
         ),
         (
             "steps",
@@ -95,9 +98,9 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
 def length_rows(draft: Draft | None) -> list[tuple[str, str]]:
     if draft is None:
         return []
-    parts = []
+    parts, samples = [], "prompts" if draft.config.data.has_prompts else "sequences"
     if draft.samples:
-        parts.append(f"{format_amount(draft.epochs)} epoch(s) of {draft.samples:,} sequences")
+        parts.append(f"{format_amount(draft.epochs)} epoch(s) of {draft.samples:,} {samples}")
     elif draft.config.train.epochs:
         parts.append(f"{draft.config.train.epochs:g} epoch(s) of data that is not read yet")
     with suppress(Underivable):
@@ -188,6 +191,9 @@ def estimate_rows(draft: Draft | None) -> list[tuple[str, str]]:
         ("", ", ".join(parts[3:])),
         ("host", f"{between_saves}{format_bytes(host.saving)} a node during a save"),
     ]
+    if work.sampling:
+        cache = f"{format_bytes(work.sampling.cache_bytes)} of keys and values"
+        rows.append(("sampling", f"{work.sampling.rows} completions at once, in at most {cache}"))
     sent = [f"{name} {format_bytes(size)}" for name, size in traffic_bytes(work).items() if size]
     if sent:
         rows.append(("traffic", f"{', '.join(sent)} sent by a rank each step"))
@@ -206,6 +212,8 @@ def _time_rows(draft: Draft) -> list[tuple[str, str]]:
         ("step", f"about {format_seconds(time.step_seconds)}, {speed}"),
         ("time", f"{describe_time(time)} for {draft.steps:,} steps"),
     ]
+    if seconds := time.parts["sampling"]:
+        rows.insert(1, ("", f"{format_seconds(seconds)} of it to sample, if every completion has its full length"))
     if time.gpu_hours:
         rows.append(("cost", describe_cost(time)))
     return [*rows, ("", f"for {time.hardware}, from {basis}, and for {documents_assumed(draft)}")]

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from trainyard.config.schema import CHOSEN_LAYOUT_KEYS, KEYS, changed_config
+from trainyard.host.hub import split_revision
 from trainyard.plan import Plan
 from trainyard.plan.trainable import has_frozen_weights
 from trainyard.resolver.course import course_of
 from trainyard.resolver.deepspeed.config import deepspeed_config
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.estimates.run_time import estimated_step, timed_parts
+from trainyard.resolver.estimates.sampling import sampling_of
 from trainyard.resolver.findings import ERROR, NOTE, Finding, KeyState
 from trainyard.resolver.job_needs import node_memory_gib, save_ahead_seconds
 from trainyard.resolver.layouts.fallbacks import fallbacks
@@ -62,6 +64,9 @@ def _plan(draft: Draft) -> Plan:
     config, found, survey = draft.config, draft.facts.model, draft.facts.survey
     if found and found.commit and "model.revision" not in draft.validated.references:  # a branch may move
         config = changed_config(config, {"model.revision": found.commit})
+    for name, other in draft.facts.other_models.items():
+        if other.repository.commit and name not in draft.validated.references:
+            config = changed_config(config, {name: f"{split_revision(config[name])[0]}@{other.repository.commit}"})
     is_partial = has_frozen_weights(config) or config.task.requires.reference or bool(survey and survey.untrained)
     return Plan(
         config=config,
@@ -95,6 +100,7 @@ def _plan(draft: Draft) -> Plan:
 def _of_layout(draft: Draft) -> dict[str, Any]:
     """Returns the fields that follow from the degrees, the stage and the micro-batch."""
     memory, step = estimated_memory(draft), estimated_step(draft)
+    sampling = sampling_of(draft) if draft.known_shape else None
     return {
         "stage_layers": draft.stage_layers,
         "wait_for_reduction": draft.wait_for_reduction,
@@ -103,6 +109,8 @@ def _of_layout(draft: Draft) -> dict[str, Any]:
         "estimated_step_seconds": step.total if step else None,
         "estimated_parts": timed_parts(step) if step else None,
         "estimated_memory": asdict(memory) if memory else None,
+        "sampling_rows": sampling.rows if sampling else None,
+        "samples_gathered": bool(sampling and sampling.gathered_bytes),
         "memory_fix": _advised_changes(draft) if draft.facts.launching else {},
     }
 

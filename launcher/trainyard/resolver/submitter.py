@@ -31,8 +31,10 @@ _READ_BY = {
     "train.init_from": "init-from",
     "train.branch_from": "branch-from",
     "lora.init_from": "lora-init-from",
+    "task.teacher": "teacher",
+    "task.reward_model": "scoring-model",
 }
-_MAY_BE_ON_THE_HUB = ("model.path", "data.tokenizer", "data.dataset")
+_MAY_BE_ON_THE_HUB = ("model.path", "data.tokenizer", "data.dataset", "task.teacher", "task.reward_model")
 _WRITTEN = ("run.dir", "data.cache_dir")
 _ABOUT_THIS_MACHINE = frozenset({"run-folder", "data-cache", "hf-extra", "tracker-installed", "torch-build"})
 

@@ -62,6 +62,8 @@ class RunFolder:
     metrics = _inside("metrics.jsonl")
     checkpoints = _inside("checkpoints")
     basis = _inside("basis")
+    completions = _inside("completions")
+    served = _inside(".served")  # weights on their way to rollout.server
     mirrors = _inside(".stores")  # of the store in train.init_from
     logs = _inside("logs")
     events = _inside("logs/events.jsonl")

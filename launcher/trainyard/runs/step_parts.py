@@ -7,6 +7,7 @@ from typing import Any
 from trainyard.units import format_seconds
 
 MEASURED = ("data", "forward", "backward", "communication")
+OF_ROLLOUTS = ("sampling", "scoring")
 MUCH_SLOWER = 2.0  # times the estimate
 NOTABLE_SHARE, NOTABLE_SECONDS = 0.3, 0.05  # of a step
 _ADVICE = {
@@ -30,8 +31,9 @@ def parts_of(records: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     records = [record for record in records if "data_seconds" in record]
     if not records:
         return {}
-    parts = {name: median(record[f"{name}_seconds"] for record in records) for name in MEASURED}
-    rests = (record["step_seconds"] - sum(record[f"{name}_seconds"] for name in MEASURED) for record in records)
+    names = [*MEASURED, *(name for name in OF_ROLLOUTS if f"{name}_seconds" in records[0])]
+    parts = {name: median(record[f"{name}_seconds"] for record in records) for name in names}
+    rests = (record["step_seconds"] - sum(record[f"{name}_seconds"] for name in names) for record in records)
     return parts | {"update": max(0.0, median(rests))}
 
 

@@ -24,7 +24,10 @@ _OF_EVERY_STEP = (
     "communication_seconds", "tokens", "epoch", "time",
 )  # fmt: skip
 _OF_PAIRS = ("reward_chosen", "reward_rejected", "reward_margin", "accuracy")
-_BETTER_IF_HIGHER = ("accuracy", "reward_margin", "_per_second", "mfu")
+_OF_COMPLETIONS = ("completion_tokens", "longest_completion", "cut_off", "entropy")
+_OF_A_POLICY = ("reward_deviation", "no_signal", "sampler_gap", "clipped", "kl", "completions_per_second")
+_OF_A_STUDENT = ("cross_entropy", "agreement")
+_BETTER_IF_HIGHER = ("accuracy", "reward_margin", "agreement", "_per_second", "mfu")
 _NOT_SMOOTHED = ("step", "peak_memory_bytes", "tokens", "epoch", "time")
 
 
@@ -35,8 +38,10 @@ def with_metric(settings: Sweep, configs: Sequence[Config], earlier: tuple[str, 
     if held_out and len(_vocabularies(configs)) > 1:
         differing.append("their tokenizers")
     all_hold_out = bool(configs) and len(held_out) == len(configs) and not differing
-    metric = settings.metric or (earlier[0] if earlier else "eval_loss" if all_hold_out else "loss")
-    goal = "max" if metric.endswith(_BETTER_IF_HIGHER) else "min"
+    usual = "reward" if configs and all(config.task.is_grpo for config in configs) else "loss"
+    metric = settings.metric or (earlier[0] if earlier else f"eval_{usual}" if all_hold_out else usual)
+    rewards = {name for config in configs if config.task.is_grpo for name in ("reward", *config.task.reward_names)}
+    goal = "max" if metric.endswith(_BETTER_IF_HIGHER) or metric.removeprefix("eval_") in rewards else "min"
     if earlier and earlier[0] == metric:
         goal = earlier[1]
     if metric.startswith("eval_") and differing and not earlier:
@@ -84,6 +89,10 @@ def _reported(config: Config) -> Iterator[str]:
     of_task: tuple[str, ...] = _OF_PAIRS if config.task.requires.pairs else ("perplexity",)
     if config.task.requires.pairs:
         yield from (*_OF_PAIRS, "pairs_per_second")
+    elif config.task.is_grpo or config.task.is_distill:
+        of_task = ("reward", *config.task.reward_names, "unscored") if config.task.is_grpo else _OF_A_STUDENT
+        of_task += _OF_COMPLETIONS if config.data.has_prompts else ()
+        yield from (*of_task, *(_OF_A_POLICY if config.task.is_grpo else ()))
     elif config.data.source_count > 1:
         by_source = [f"loss_source_{number}" for number in range(1, config.data.source_count + 1)]
         yield from by_source

@@ -15,6 +15,14 @@ class DeviceBatch(Batch):
         self.host = host
 
 
+class CachedBatch(Batch):
+    """A batch whose attention goes through a cache of keys and values."""
+
+    def __init__(self, fields: Batch, cache: object) -> None:
+        super().__init__(fields)
+        self.cache = cache
+
+
 def on_host(batch: Batch) -> Batch:
     return batch.host if isinstance(batch, DeviceBatch) else batch
 

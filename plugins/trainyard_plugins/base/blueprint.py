@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,9 @@ class Blueprint:
     buffers: dict[str, Tensor] = field(default_factory=dict)  # those that a checkpoint must hold
     same_path_on_all_ranks: bool = False  # every rank runs every layer, whatever its data
     blocks_run_whole: bool = False  # a block's parameters are used only while the block itself is called
+    attends_only: bool = False  # tokens meet in our attention function alone, so it can cache them and share prompts
+    # Gives a model of transformers as that library's generation expects it.
+    for_generation: Callable[[], AbstractContextManager[Any]] | None = None
     attention_kernels: Collection[str] = ()  # complete once the network has run
     model: nn.Module | None = None  # the part of the network whose names the placements have, for converters
     warnings: Sequence[str] = ()  # for the user, about how the model will run

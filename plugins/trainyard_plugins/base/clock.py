@@ -38,8 +38,8 @@ class StepClock:
         return self._stream is None or torch.cuda.current_stream() == self._stream
 
     @contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        """Its time does not count for the part around it."""
+    def part(self, name: str | None) -> Iterator[None]:
+        """Its time does not count for the part around it. With no name, it counts for none, nor do those inside."""
         outer = self._part
         if name == outer or not self._holds_up_the_step():
             yield

@@ -31,6 +31,10 @@ class Axis:
                 dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def any(self, holds: bool) -> bool:
+        """For an axis on the host."""
+        return bool(self.sum_(torch.tensor(int(holds))))
+
     def gather(self, value: Any, to_first: bool = False) -> list[Any]:
         """Returns every rank's value, which is plain data or tensors. With `to_first`, the other ranks get none."""
         if self.size == 1:

@@ -13,6 +13,7 @@ import numpy as np
 
 from trainyard.errors import RunFailed
 from trainyard.plan.data import SUMMARY
+from trainyard_plugins.data.notes import read_note
 from trainyard_plugins.data.samples import Samples
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ class RowFile:
             raise damaged(f"row {number}", self.path.parent)
         return words
 
+    def note(self, number: int) -> dict[str, Any]:
+        try:
+            return read_note(self.path, number)
+        except (ValueError, IndexError):
+            raise damaged(f"the note of row {number}", self.path.parent) from None
+
 
 class Rows(Samples):
     """`parts` hold the rows, one after another. Each has a length, and a method `row`.
@@ -94,6 +101,14 @@ class Rows(Samples):
     def _row(self, row: int) -> np.ndarray:
         part = bisect_right(self._part_starts, row) - 1
         return self.parts[part].row(row - self._part_starts[part])
+
+    def note(self, index: int) -> dict[str, Any]:
+        """Only rows in a file have notes, and those are one part."""
+        return self.parts[0].note(self.row_of(index))
+
+    def tokens(self, index: int) -> list[int]:
+        words = self._row(self.row_of(index))
+        return (words[words & PADDING == 0] & TOKEN).tolist()
 
     def expect(self, indices: Iterable[int]) -> None:
         if self._fetchers:

@@ -1,17 +1,20 @@
 """Where a rank's micro-batches come from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from trainyard.plan import Plan
 from trainyard.runs.skips import batch_number
 from trainyard_plugins.base.batch import IGNORED, Batch, pinned
+from trainyard_plugins.base.generation import Sampler
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.seeds import derive_seed
-from trainyard_plugins.data.order import Order
+from trainyard_plugins.data.order import Order, evaluation_rounds
 from trainyard_plugins.data.samples import Samples
 
 TRIMMED_UNIT = 16  # tokens, of which each rank that shares a sequence gets a multiple
@@ -27,6 +30,20 @@ class SourceContext:
     predict: Callable[[Sequence[Batch], Callable[[Any, Batch], Any]], list[Any]]
 
 
+class Weights(Protocol):
+    """The trained weights as they are now. All ranks call its methods together."""
+
+    buffers: Mapping[str, Tensor]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def whole(self, name: str) -> Tensor: ...
+
+    def keep(self) -> Callable[[], AbstractContextManager[None]]:
+        """Within what it returns, `predict` runs the weights of this moment again."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
     batches: int  # the run will take at most so many global batches, from the first on
@@ -35,6 +52,9 @@ class Preparation:
     starting_weights: Callable[[], AbstractContextManager[None]]  # within it, `predict` runs those
     say: Callable[[str], None]
     wants_to_stop: Callable[[], bool]
+    sampler: Sampler  # answers prompts with the current weights
+    weights: Weights
+    shares_prompts: bool  # the model takes rows with the field `branches`
 
 
 class BatchSource:
@@ -70,6 +90,16 @@ class BatchSource:
         read = self._ahead.pop(steps_done, None) or self._read(steps_done)
         return [batch | self.fields(batch, self.samples, indices) for batch, indices in read]
 
+    def metrics(self) -> dict[str, float]:
+        """Returns more for the line of the step, or of the evaluation, whose batches it has just given."""
+        return {}
+
+    def held_out_rounds(self, samples: Samples) -> Iterator[tuple[list[Batch], bool]]:
+        """Yields this rank's micro-batches, and whether they count. All ranks get equally many."""
+        ranks = self.mesh.batch
+        for rows, counts in evaluation_rounds(len(samples), self.plan.batch.micro_size, ranks.size, ranks.rank):
+            yield [self.held_out_batch(samples, indices) for indices in rows], counts
+
     def held_out_batch(self, samples: Samples, indices: Sequence[int]) -> Batch:
         batch = self._trimmed(samples.batch(indices))
         return batch | self.fields(batch, samples, indices)
@@ -87,6 +117,9 @@ class BatchSource:
     def skip(self, numbers: Sequence[int]) -> None:
         """Takes these global batches out of the run."""
         self.skipped, self._ahead = sorted({*self.skipped, *numbers}), {}
+
+    def close(self) -> None:
+        """Ends what it has started."""
 
     def _trimmed(self, batch: Batch) -> Batch:
         """A row's padding is its last document, in which nothing counts. One token of it stays."""

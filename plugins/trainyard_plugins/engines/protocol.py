@@ -1,7 +1,8 @@
 """All that the rest of Trainyard knows of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
@@ -47,6 +48,14 @@ class Engine(ABC):
         with self.criterion.reading(read, objective) as results:
             self.evaluate(batches)
         return results
+
+    @abstractmethod
+    def run(self, work: Callable[[], None]) -> None:
+        """Lets `work` call the model's own modules, as in `evaluate`. All ranks must call the same ones."""
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        """Within it, weights that are gathered for a forward pass stay for the next."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...

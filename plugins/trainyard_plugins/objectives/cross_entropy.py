@@ -4,6 +4,7 @@ Only counted tokens are looked at, a chunk at a time. Each chunk's gradients are
 logits are at hand, already times the loss weight, which is what keeps them from underflowing in fp16.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from trainyard.plan.shape import loss_chunk_tokens
 from trainyard_plugins.base.batch import IGNORED, Batch, on_host, send
 from trainyard_plugins.base.collectives import spread
 from trainyard_plugins.base.products import add_product, multiply
+from trainyard_plugins.objectives.objective import TokenLosses
 from trainyard_plugins.objectives.softmax import Vocabulary, chunk_loss
+
+ChunkLoss = Callable[[Tensor, slice, float], tuple[Tensor, Tensor]]  # as chunk_loss, for a part of the rows
 
 
 def counted_rows(hidden: Tensor, weight: Tensor, batch: Batch, vocabulary: Vocabulary) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,19 +39,42 @@ def output_loss(
 ) -> Tensor:
     """The sum of the counted tokens' losses, in fp32."""
     rows, targets, counted = counted_rows(hidden, weight, batch, vocabulary)
-    with torch.autocast(hidden.device.type, enabled=False):
-        total, each = _OutputLoss.apply(
-            rows, weight.to(rows.dtype), targets, loss_weight, vocabulary, torch.is_grad_enabled()
-        )
+
+    def of_chunk(logits: Tensor, part: slice, scale: float) -> tuple[Tensor, Tensor]:
+        return chunk_loss(logits, targets[part], scale, vocabulary)
+
+    total, each = _in_chunks(rows, weight, of_chunk, loss_weight, vocabulary)
     if by_row is not None:
         by_row.index_add_(0, send(counted // batch["labels"].shape[1], hidden.device), each.to(by_row.dtype))
     return total
 
 
+def token_loss_sum(
+    hidden: Tensor, weight: Tensor, batch: Batch, loss_weight: float, vocabulary: Vocabulary, token_losses: TokenLosses
+) -> Tensor:
+    """The same for any loss of a token's logits, whose gradient autograd finds a chunk at a time."""
+    rows, _, counted = counted_rows(hidden, weight, batch, vocabulary)
+    places = send(counted, hidden.device)
+
+    @torch.enable_grad()
+    def of_chunk(logits: Tensor, part: slice, scale: float) -> tuple[Tensor, Tensor]:
+        losses = token_losses(vocabulary.whole(logits.requires_grad_().float()), places[part])
+        return losses.detach()[:, None], torch.autograd.grad(losses.sum() * scale, logits)[0]
+
+    return _in_chunks(rows, weight, of_chunk, loss_weight, vocabulary)[0]
+
+
+def _in_chunks(
+    rows: Tensor, weight: Tensor, of_chunk: ChunkLoss, scale: float, vocabulary: Vocabulary
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(rows.device.type, enabled=False):
+        return _OutputLoss.apply(rows, weight.to(rows.dtype), of_chunk, scale, vocabulary, torch.is_grad_enabled())
+
+
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, targets: Tensor, scale: float, vocabulary: Vocabulary, trains: bool
+        ctx: Any, rows: Tensor, weight: Tensor, of_chunk: ChunkLoss, scale: float, vocabulary: Vocabulary, trains: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.scale = scale or 1.0
         row_gradient = torch.empty_like(rows) if trains and ctx.needs_input_grad[0] else None
@@ -57,7 +84,7 @@ class _OutputLoss(torch.autograd.Function):
         chunk = loss_chunk_tokens(-(-vocabulary.size // vocabulary.axis.size), rows.shape[1])
         for start in range(0, len(rows), chunk):
             part = slice(start, start + chunk)
-            loss, slope = chunk_loss(multiply(rows[part], weight.T), targets[part], ctx.scale, vocabulary)
+            loss, slope = of_chunk(multiply(rows[part], weight.T), part, ctx.scale)
             each[part] = loss[:, 0]
             total += loss.sum()
             if row_gradient is not None:

@@ -1,7 +1,7 @@
 """An objective says what a micro-batch is worth. The loss of a step is the sum of losses over the sum of counts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from trainyard.config.sections.training import Requirements
 from trainyard_plugins.base.batch import Batch
 from trainyard_plugins.data.source import BatchSource, SourceContext
+
+TokenLosses = Callable[[Tensor, Tensor], Tensor]
 
 
 class Prediction(Protocol):
@@ -26,6 +28,15 @@ class Prediction(Protocol):
 
     def cross_entropy_sum(self, batch: Batch, loss_weight: float, by_row: Tensor | None = None) -> Tensor:
         """Returns the negated sum of `log_probs(batch["labels"])`, at less cost. Zeros in `by_row` get each row's."""
+
+    def logits_at(self, places: Tensor) -> Tensor:
+        """Returns the logits of these tokens of the flattened batch, with no gradient."""
+
+    def tempered(self, temperature: float) -> "Prediction":
+        """Returns the prediction whose logits are these, divided by the temperature."""
+
+    def token_loss_sum(self, batch: Batch, loss_weight: float, token_losses: TokenLosses) -> Tensor:
+        """Adds up `token_losses(logits, places)` over the counted tokens, which it is given a few at a time."""
 
 
 class Loss(NamedTuple):

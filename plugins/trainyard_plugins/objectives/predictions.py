@@ -1,6 +1,6 @@
 """The two forms in which a network hands its prediction to the objective."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from trainyard.plan.shape import loss_chunk_tokens
-from trainyard_plugins.base.batch import IGNORED, Batch
-from trainyard_plugins.base.collectives import spread, sum_parts
-from trainyard_plugins.objectives.cross_entropy import output_loss
+from trainyard_plugins.base.batch import IGNORED, Batch, on_host, send
+from trainyard_plugins.base.collectives import spread
+from trainyard_plugins.base.products import multiply
+from trainyard_plugins.objectives.cross_entropy import output_loss, token_loss_sum
 from trainyard_plugins.objectives.log_probs import output_log_probs
+from trainyard_plugins.objectives.objective import TokenLosses
 from trainyard_plugins.objectives.softmax import Vocabulary
 
 
@@ -26,7 +28,7 @@ class ModelOutput:
         return self.value
 
     def log_probs(self, labels: Tensor) -> Tensor:
-        logits = getattr(self.value, "logits", self.value).flatten(0, -2).float()
+        logits = self._logits.flatten(0, -2).float()
         return -F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORED, reduction="none").view(labels.shape)
 
     def label_log_probs(self, batch: Batch) -> Tensor:
@@ -37,6 +39,21 @@ class ModelOutput:
         if by_row is not None:
             by_row += losses.detach().sum(1, dtype=by_row.dtype)
         return losses.flatten().sum()
+
+    def logits_at(self, places: Tensor) -> Tensor:
+        return self._logits.detach().flatten(0, -2)[places]
+
+    def tempered(self, temperature: float) -> "ModelOutput":
+        return self if temperature == 1 else ModelOutput(self._logits / temperature)
+
+    def token_loss_sum(self, batch: Batch, loss_weight: float, token_losses: TokenLosses) -> Tensor:
+        logits = self._logits.flatten(0, -2)
+        places = send((on_host(batch)["labels"].flatten() != IGNORED).nonzero().flatten(), logits.device)
+        return token_losses(logits[places].float(), places).sum()
+
+    @property
+    def _logits(self) -> Tensor:
+        return getattr(self.value, "logits", self.value)
 
 
 @dataclass(frozen=True)
@@ -64,10 +81,19 @@ class HiddenStates:
     def cross_entropy_sum(self, batch: Batch, loss_weight: float, by_row: Tensor | None = None) -> Tensor:
         return output_loss(self.hidden, self.weight, batch, loss_weight, self.vocabulary, by_row)
 
+    @torch.no_grad()
+    def logits_at(self, places: Tensor) -> Tensor:
+        rows = self.hidden.flatten(0, -2)[places].to(self.weight.dtype)
+        return self.vocabulary.whole(multiply(rows, self.weight.T))
+
+    def tempered(self, temperature: float) -> "HiddenStates":
+        if temperature == 1:
+            return self
+        cap = self.vocabulary.softcap and self.vocabulary.softcap / temperature
+        return HiddenStates(self.hidden / temperature, self.weight, replace(self.vocabulary, softcap=cap))
+
+    def token_loss_sum(self, batch: Batch, loss_weight: float, token_losses: TokenLosses) -> Tensor:
+        return token_loss_sum(self.hidden, self.weight, batch, loss_weight, self.vocabulary, token_losses)
+
     def _logits(self, hidden: Tensor) -> Tensor:
-        vocabulary = self.vocabulary
-        logits = F.linear(spread(hidden, vocabulary.axis), self.weight)
-        if vocabulary.axis.size > 1:
-            others_after = vocabulary.size - vocabulary.first - logits.shape[-1]
-            logits = sum_parts(F.pad(logits, (vocabulary.first, others_after)), vocabulary.axis)
-        return (logits / vocabulary.softcap).tanh() * vocabulary.softcap if vocabulary.softcap else logits
+        return self.vocabulary.whole(F.linear(spread(hidden, self.vocabulary.axis), self.weight))

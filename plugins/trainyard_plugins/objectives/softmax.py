@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainyard_plugins.base.clock import communicating
+from trainyard_plugins.base.collectives import sum_parts
 from trainyard_plugins.base.formulas import Formula
 from trainyard_plugins.base.mesh import Axis
 
@@ -19,6 +21,12 @@ class Vocabulary:
     first: int = 0
     axis: Axis = Axis()
     softcap: float | None = None
+
+    def whole(self, logits: Tensor) -> Tensor:
+        """From this rank's product to the model's logits."""
+        if self.axis.size > 1:
+            logits = sum_parts(F.pad(logits, (self.first, self.size - self.first - logits.shape[-1])), self.axis)
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
 
 def chunk_loss(logits: Tensor, targets: Tensor, scale: float | Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

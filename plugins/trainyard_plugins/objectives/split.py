@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from trainyard_plugins.base.batch import Batch, DeviceBatch, on_host
 from trainyard_plugins.base.collectives import gather_sequence, sum_parts
 from trainyard_plugins.base.mesh import Axis
 from trainyard_plugins.base.sequences import own_tokens
-from trainyard_plugins.objectives.objective import Prediction
+from trainyard_plugins.objectives.objective import Prediction, TokenLosses
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,20 @@ class SplitPrediction:
         if by_row is not None:
             self.ranks.sum_(by_row)
         return sum_parts(total, self.ranks)
+
+    def logits_at(self, places: Tensor) -> Tensor:
+        return self.output().detach().flatten(0, -2)[places]
+
+    def tempered(self, temperature: float) -> "SplitPrediction":
+        return SplitPrediction(self.own.tempered(temperature), self.ranks)
+
+    def token_loss_sum(self, batch: Batch, loss_weight: float, token_losses: TokenLosses) -> Tensor:
+        labels = batch["labels"]
+        whole = own_tokens(torch.arange(labels.numel(), device=labels.device).view_as(labels), self.ranks).flatten()
+        own = self.own.token_loss_sum(
+            self._own_labels(batch), loss_weight, lambda logits, places: token_losses(logits, whole[places])
+        )
+        return sum_parts(own, self.ranks)
 
     def _own_labels(self, batch: Batch) -> Batch:
         labels = own_tokens(on_host(batch)["labels"], self.ranks).contiguous()

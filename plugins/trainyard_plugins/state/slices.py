@@ -89,6 +89,10 @@ def _read_into(views: Iterator[tuple[Box, Tensor]], name: str, source: TensorSou
 def load_weights(state: RankState, slices: list[OwnedSlice], source: TensorSource) -> None:
     """Fills the masters, and makes them the weights that forward reads."""
     fill(slices, WEIGHT, source)
+    publish_masters(state)
+
+
+def publish_masters(state: RankState) -> None:
     for flat_buffer in state.flat_buffers:
         if flat_buffer.written is not None:
             flat_buffer.written.copy_(flat_buffer.master)

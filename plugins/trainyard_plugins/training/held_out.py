@@ -10,7 +10,7 @@ from trainyard.runs.folder import RunFolder
 from trainyard.storage import read_json, write_json
 from trainyard_plugins.base.mesh import build_mesh
 from trainyard_plugins.checkpoints.resume import open_named
-from trainyard_plugins.training.sampling import Sampler
+from trainyard_plugins.training.sampling import SampleAnswers
 from trainyard_plugins.training.trainer import Trainer
 
 
@@ -25,6 +25,6 @@ def job(plan: Plan, folder: RunFolder, _wants_to_stop: Callable[[], bool]) -> No
     trainer.prepare(folder.path, steps=0)
     metrics: dict[str, Any] = {"step": trainer.steps_done, **trainer.held_out_metrics()}
     if plan.config.train.sample_prompts:
-        metrics["samples"] = Sampler(trainer).answers()
+        metrics["samples"] = SampleAnswers(trainer).answers()
     if mesh.world.rank == 0:
         write_json(folder.path / "result.json", metrics)

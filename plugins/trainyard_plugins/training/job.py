@@ -42,3 +42,4 @@ def train(plan: Plan, folder: RunFolder, wants_to_stop: Callable[[], bool]) -> N
         for callback in callbacks:
             callback.start(context)
         fit(trainer, callbacks, wants_to_stop)
+        trainer.source.close()

@@ -22,7 +22,7 @@ class SpikeDetector:
 
     def add(self, record: Mapping[str, Any]) -> list[str]:
         """Takes a step's metrics, and returns a phrase for each that is a spike."""
-        if record["skipped"] or not math.isfinite(record["loss"]):  # it changed no weight
+        if record["skipped"] or not record["grad_norm"] or not math.isfinite(record["loss"]):  # it taught nothing
             return []
         spikes = []
         for name, values in self.values.items():

@@ -27,7 +27,6 @@ from trainyard_plugins.checkpoints.sources import LayeredWeights
 from trainyard_plugins.checkpoints.start import starting_checkpoints
 from trainyard_plugins.checkpoints.writer import Snapshot, take_snapshot
 from trainyard_plugins.data.custom import load_samples
-from trainyard_plugins.data.order import evaluation_rounds
 from trainyard_plugins.data.source import Preparation, SourceContext
 from trainyard_plugins.engines.autocast import Autocast
 from trainyard_plugins.engines.protocol import Engine
@@ -36,10 +35,12 @@ from trainyard_plugins.models.fusion import with_fusion
 from trainyard_plugins.objectives.criterion import Criterion, Reader
 from trainyard_plugins.objectives.objective import Objective
 from trainyard_plugins.objectives.tasks import load_objective
+from trainyard_plugins.state.live_weights import LiveWeights
 from trainyard_plugins.state.slices import WEIGHT, fill, list_slices, load_weights
 from trainyard_plugins.step.scaler import ScalerState
 from trainyard_plugins.step.step import Step
 from trainyard_plugins.training.early_stopping import EarlyStopping
+from trainyard_plugins.training.generation.sampler import RankSampler
 from trainyard_plugins.training.intervals import is_due
 from trainyard_plugins.training.spike_detector import SpikeDetector
 
@@ -51,8 +52,8 @@ class Trainer:
         self.plan, self.mesh, config = plan, build_mesh(plan.parallel, plan.device), plan.config
         self.objective, self.samples = load_objective(config), load_samples(plan)
         self.criterion = Criterion(self.objective)
-        self.source = self.objective.batch_source(SourceContext(plan, self.mesh, self.samples, self.predict))
         allow_tf32(False)  # the model's routes are tried in full fp32, and NVIDIA's images start with TF32 on
+        self.source = self.objective.batch_source(SourceContext(plan, self.mesh, self.samples, self.predict))
         blueprint = build_blueprint(plan, self.mesh, self.criterion)
         self.blueprint = blueprint = with_fusion(blueprint, plan, self.mesh.device)
         for warning in blueprint.warnings:
@@ -67,6 +68,7 @@ class Trainer:
         self.optimizer = Step(plan, self.engine.state, self.slices, notify, blueprint.hidden_matrices)
         load_weights(self.engine.state, self.slices, weights)
         self.buffers = blueprint.buffers
+        self.sampler = RankSampler(plan, self.mesh, blueprint, self.engine, self.predict)
         self.steps_done = 0
         self.stop_agreed = self._is_prepared = False
         self.batches: list[Batch] = []  # this rank's, of the last step
@@ -103,6 +105,9 @@ class Trainer:
                 starting_weights=self._starting_weights,
                 say=say,
                 wants_to_stop=wants_to_stop,
+                sampler=self.sampler,
+                weights=LiveWeights(self.engine.state, self.slices, self.buffers),
+                shares_prompts=self.blueprint.attends_only,
             )
             self._is_prepared = self.source.prepare(preparation)
         return self._is_prepared
@@ -195,16 +200,19 @@ class Trainer:
         assert samples is not None
         self.prepare()
         totals = torch.zeros(2 + len(self.objective.sum_names), dtype=torch.float64, device=mesh.device)
-        rounds = evaluation_rounds(len(samples), self.plan.batch.micro_size, mesh.batch.size, mesh.batch.rank)
-        for rows, counts in rounds:
-            batches = [self.source.held_out_batch(samples, indices) for indices in rows]
+        for batches, counts in self.source.held_out_rounds(samples):
             with self._evaluating():
                 loss, sums = self.engine.evaluate(batches), self._take_sums()
             if counts and mesh.is_last_stage and mesh.reports_loss:
                 totals += torch.cat([sums.new_tensor([loss, sum(map(self.objective.count, batches))]), sums])
         loss, count, *named = mesh.world.sum_(totals).tolist()
         loss /= max(count, 1)
-        metrics = {"loss": loss, **self.objective.metrics(loss), **self._summarize(named, count)}
+        metrics = {
+            "loss": loss,
+            **self.objective.metrics(loss),
+            **self._summarize(named, count),
+            **self.source.metrics(),
+        }
         return {f"eval_{name}": value for name, value in metrics.items()}
 
     @property
@@ -215,15 +223,13 @@ class Trainer:
     def is_due(self, every: int, per_epoch: int) -> bool:
         """Says whether the step that has just ended is one of these."""
         course, size = self.plan.course, self.plan.batch.global_size
-        learned = course.learned_by(self.steps_done, size)
-        return is_due(
-            self.steps_done, every, per_epoch, range(learned - size, learned), course.epoch or len(self.samples)
-        )
+        learned = range(course.learned_by(self.steps_done - 1, size), course.learned_by(self.steps_done, size))
+        return is_due(self.steps_done, every, per_epoch, learned, course.epoch or len(self.samples))
 
     def on_any_rank(self, holds: bool) -> bool:
         """Asks between two steps. The wait for the others does not count towards `seconds_alone`."""
         asked = time.perf_counter()
-        answer = bool(self.mesh.host_world.sum_(torch.tensor(int(holds))))
+        answer = self.mesh.host_world.any(holds)
         self._step_ended += time.perf_counter() - asked
         return answer
 
@@ -244,6 +250,7 @@ class Trainer:
         own = self._summarize(record.pop("metric_sums"), count)
         if taken := own.keys() & {*record, "step"}:
             raise Refused(f"Every step reports {min(taken)} already. Give your objective's metric another name.")
+        own |= self.source.metrics()
         self.steps_done, self.stop_agreed, self._has_stepped = step, record.pop("stop"), True
         beat(f"between step {step} and the next")
         self._step_ended = time.perf_counter()
@@ -276,4 +283,5 @@ class Trainer:
         return {**tokens, "epoch": learned / (plan.course.epoch or len(self.samples)), "time": time.time()}
 
     def close(self) -> None:
+        self.source.close()
         self.engine.close()

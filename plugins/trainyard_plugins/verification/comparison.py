@@ -16,6 +16,7 @@ from trainyard_plugins.data.source import BatchSource
 from trainyard_plugins.state.slices import WEIGHT
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.plain_models import switch_off_dropout
+from trainyard_plugins.verification.plain_rollouts import plain_batches
 from trainyard_plugins.verification.reference import Reference
 
 MOST_SKIPS = 40  # enough for a dynamic scale to fall from 2**32
@@ -25,12 +26,14 @@ MOST_SKIPS = 40  # enough for a dynamic scale to fall from 2**32
 class Measure:
     ours: float
     plain: float
+    magnitude: float = 0.0  # of its terms, where it is a sum in which they cancel
 
     @property
     def error(self) -> float:
         if self.ours == self.plain:
             return 0.0
-        return abs(self.ours / self.plain - 1) if self.plain and math.isfinite(self.ours) else math.inf
+        size = self.magnitude or abs(self.plain)
+        return abs(self.ours - self.plain) / size if size and math.isfinite(self.ours) else math.inf
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,9 @@ def distance(these: Mapping[str, Tensor], those: Mapping[str, Tensor]) -> float:
 
 def batches_of_step(trainer: Trainer) -> list[Batch]:
     """A collective. What a source of the user's makes has no other definition, so the run's own batches are taken."""
-    mesh = trainer.mesh
+    mesh, source = trainer.mesh, trainer.source
+    if trainer.plan.config.data.has_prompts:
+        return plain_batches(source.groups)  # type: ignore[attr-defined]
     if not trainer.plan.config.task.is_own or type(trainer.source) is BatchSource:
         return global_batch(trainer, trainer.steps_done - 1) if mesh.world.rank == 0 else []
     own = list(map(dict, trainer.batches)) if mesh.reports_loss and mesh.is_first_stage else []
@@ -103,6 +108,8 @@ def compare(plan: Plan, steps: int, realign: bool = True) -> list[ComparedStep]:
     compared = []
     while trainer.optimizer.updates < steps and trainer.steps_done < last:
         record = trainer.step()
+        if reference and reference.loss.policy:
+            reference.loss.policy.begin_step(record["step"] - 1)
         if record["skipped"]:
             continue
         weights, batches = gather_weights(trainer), batches_of_step(trainer)
@@ -110,7 +117,7 @@ def compare(plan: Plan, steps: int, realign: bool = True) -> list[ComparedStep]:
             loss, norm = reference.step(batches, record["lr"])
             change = Measure(distance(weights, start), distance(reference.weights, start))
             apart = distance(reference.weights, weights) / (change.plain or 1.0)
-            losses, norms = Measure(record["loss"], loss), Measure(record["grad_norm"], norm)
+            losses, norms = Measure(record["loss"], loss, reference.loss_magnitude), Measure(record["grad_norm"], norm)
             matrices = {name: reference.weights[name].detach() for name in reference.muon_matrices}
             turned = distance(weights, matrices) / (distance(start, matrices) or 1.0) if matrices else None
             compared.append(ComparedStep(record["step"], losses, norms, change, apart, turned))

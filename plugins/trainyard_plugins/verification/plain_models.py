@@ -24,18 +24,21 @@ from trainyard_plugins.training.unsplit import unsplit_model
 from trainyard_plugins.verification.plain_decoder import PlainDecoder
 from trainyard_plugins.verification.plain_fp8 import convert_plainly, plain_product
 from trainyard_plugins.verification.plain_pairs import PlainPairs
+from trainyard_plugins.verification.plain_rollouts import PlainDistillation, PlainPolicy
 
 LossSum = Callable[[Batch], Tensor]
 PlainModel = tuple[dict[str, nn.Parameter], LossSum]
 
 
 class PlainLoss:
-    """torch's cross-entropy, a plain preference loss or, as it has no other definition, the user's own task."""
+    """The plain form of each loss of ours or, as it has no other definition, the user's own task."""
 
     def __init__(self, plan: Plan) -> None:
         asked = plan.config.task
         self.own = load_objective(plan.config) if asked.is_own or asked.kind != "causal_lm" else None
         self.pairs = PlainPairs(asked) if asked.requires.pairs and not asked.is_own else None
+        self.policy = PlainPolicy(plan.config) if asked.is_grpo else None
+        self.of_tokens = PlainDistillation(plan.config) if asked.is_distill else self.policy
 
     def inputs(self, batch: Batch) -> Tensor:
         return self.own.inputs(batch) if self.own else batch["input_ids"]
@@ -44,11 +47,13 @@ class PlainLoss:
         return self.own.needed_tokens(batch) if self.own else batch["labels"] >= 0
 
     def count(self, batch: Batch) -> int:
+        if self.of_tokens:
+            return self.of_tokens.count(batch)
         return self.own.count(batch) if self.own else int(self.needed(batch).sum())
 
     def sum(self, output: Any, batch: Batch) -> Tensor:
-        if self.pairs:
-            return self.pairs.sum(output, batch)
+        if plain := self.pairs or self.of_tokens:
+            return plain.sum(output, batch)
         if self.own:
             return Criterion(self.own)(ModelOutput(output), batch, 1.0)
         logits = getattr(output, "logits", output)
@@ -93,7 +98,7 @@ def _decoder(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> PlainM
         tokens = loss.inputs(batch)
         logits, imbalances = decoder(tokens, _positions(batch, tokens))
         total = loss.sum(logits, batch)
-        for row, imbalance in enumerate(imbalances):
+        for row, imbalance in enumerate(imbalances if plan.config.has_effect("model.aux_loss_weight") else ()):
             count = loss.count({name: field[row, None] for name, field in batch.items()})
             total = total + plan.config.model.aux_loss_weight * count * imbalance
         return total

@@ -102,7 +102,8 @@ class Reference:
         weights, self.loss_sum = plain_model(plan, start, self.loss)
         self.weights = {name: weights[name] for name in start}
         self.set_weights(start)
-        self.start = start if self.loss.pairs and plan.config.task.requires.reference else None
+        self.with_reference = self.loss.pairs or self.loss.policy
+        self.start = start if self.with_reference and plan.config.task.requires.reference else None
         self.peak = plan.config.optimizer.lr
         self.muon_matrices = muon_matrices(plan, self.weights) if plan.config.optimizer.is_muon else []
         self.optimizers = _plain_optimizers(plan, self.weights, self.muon_matrices)
@@ -114,14 +115,14 @@ class Reference:
 
     @torch.no_grad()
     def _pass_with_starting_weights(self, batches: Sequence[Batch]) -> None:
-        """Gives DPO its reference."""
-        assert self.start is not None and self.loss.pairs is not None
+        """Gives DPO and GRPO their reference."""
+        assert self.start is not None and self.with_reference is not None
         now = {name: weight.clone() for name, weight in self.weights.items()}
         self.set_weights(self.start)
-        self.loss.pairs.is_reference_pass = True
+        self.with_reference.is_reference_pass = True
         for batch in batches:
             self.loss_sum(batch)
-        self.loss.pairs.is_reference_pass = False
+        self.with_reference.is_reference_pass = False
         self.set_weights(now)
 
     def step(self, batches: Sequence[Batch], lr: float) -> tuple[float, float]:
@@ -136,6 +137,7 @@ class Reference:
             part = self.loss_sum(batch) / count
             part.backward()
             loss += part.item()
+        self.loss_magnitude = self.loss.policy.magnitude / count if self.loss.policy else 0.0
         # In float64: torch's fp32 norm of a large tensor is off by more than we allow.
         norm = torch.stack([weight.grad.double().norm() for weight in weights if weight.grad is not None]).norm()
         if self.clipping.kind == "global_norm":

@@ -3,7 +3,7 @@ from typing import Any, Literal, TypedDict
 
 from trainyard.config.keys import LEARNING, OPERATIONAL, KeyInfo, Needs, chosen, key
 
-BUILT_IN_KINDS = ("sample", "text", "chat", "tokens", "preference")
+BUILT_IN_KINDS = ("sample", "text", "chat", "tokens", "preference", "prompts")
 
 
 def _kinds(*kinds: str) -> Needs:
@@ -12,12 +12,13 @@ def _kinds(*kinds: str) -> Needs:
 
 
 BUILT_IN = Needs("one of the built-in kinds of data", lambda c: c.data.is_built_in)
-FROM_FILES = _kinds("text", "chat", "tokens", "preference")
-TEMPLATED = _kinds("chat", "preference")
+FROM_FILES = _kinds("text", "chat", "tokens", "preference", "prompts")
+TEMPLATED = _kinds("chat", "preference", "prompts")
+PACKABLE = _kinds("text", "chat", "tokens", "preference")
 MIXED = Needs("a list in data.path or data.dataset", lambda c: FROM_FILES.holds(c) and len(c.data.entries) > 1)
 STREAMED_TEXT = Needs("data=text, packed", lambda c: c.data.kind == "text" and c.data.may_stream)
 KEPT_WHOLE = Needs(
-    "data=chat, tokens or preference, or data.whole_texts",
+    "data=chat, tokens, preference or prompts, or data.whole_texts",
     lambda c: FROM_FILES.holds(c) and (c.data.kind != "text" or c.data.whole_texts),
 )
 DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset)
@@ -30,8 +31,10 @@ FIELD_ROLES = {
     "tokens": ("tokens", "unused"),
     "chat": ("messages", "answer", *_OF_A_CHAT),
     "preference": ("chosen", "rejected", *_OF_A_CHAT),
+    "prompts": ("prompt", "input", "system", "tools"),
 }
-COLUMN_ROLES = {"text": "text", "tokens": "tokens", "chat": "messages", "preference": "prompt"}  # of data.column
+# Those that data.column names.
+COLUMN_ROLES = {"text": "text", "tokens": "tokens", "chat": "messages", "preference": "prompt", "prompts": "prompt"}
 Paths = str | tuple[str, ...] | None
 
 
@@ -52,7 +55,9 @@ class Data:
     """What the model learns from."""
 
     kind: str = key(
-        "sample", "The data plugin: sample (embedded), text, chat, tokens, preference, or an installed one.", LEARNING
+        "sample",
+        "The data plugin: sample (embedded), text, chat, tokens, preference, prompts, or an installed one.",
+        LEARNING,
     )
     # Keys that say where and how the data is stored are operational: a resume compares the tokens themselves.
     path: Paths = key(
@@ -108,7 +113,7 @@ class Data:
         Needs("data=tokens, packed", lambda c: c.data.kind == "tokens" and c.data.may_stream),
         at_least=0,
     )
-    seq_len: int = chosen(64, "Tokens in a sequence.", LEARNING, at_least=1)
+    seq_len: int = chosen(64, "Tokens in a sequence. With data=prompts, the most of a prompt.", LEARNING, at_least=1)
     overlong: Literal["refuse", "drop", "cut"] = key(
         "refuse", "What becomes of a record that no sequence holds.", LEARNING, KEPT_WHOLE
     )
@@ -132,7 +137,7 @@ class Data:
     allow_missing: tuple[Missing, ...] = key(
         (), "What you accept that the model is not shown or taught, though the files hold it.", OPERATIONAL, FROM_FILES
     )
-    packing: bool = key(True, "Fill each sequence with several records; false pads each one.", LEARNING, FROM_FILES)
+    packing: bool = key(True, "Fill each sequence with several records; false pads each one.", LEARNING, PACKABLE)
     tokenizer: str | None = key(
         None, "bytes, or a Hugging Face name or folder. Unset: the model's own, else bytes.", LEARNING, BUILT_IN
     )
@@ -156,9 +161,9 @@ class Data:
     )
     as_chat: bool = key(
         False,
-        "Put pairs of plain text through the chat template, as a question and two answers.",
+        "Put prompts and pairs of plain text through the chat template.",
         LEARNING,
-        _kinds("preference"),
+        _kinds("preference", "prompts"),
     )
     dataset: Paths = key(
         None,
@@ -215,7 +220,12 @@ class Data:
     @property
     def has_messages(self) -> bool:
         """Says whether records may go through a chat template."""
-        return self.is_built_in and self.kind in ("chat", "preference")
+        return self.is_built_in and self.kind in ("chat", "preference", "prompts")
+
+    @property
+    def has_prompts(self) -> bool:
+        """Says whether the model learns from its own answers."""
+        return self.is_built_in and self.kind == "prompts"
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class Sharding:
 class BatchConfig:
     """global_size = micro_size * accumulation * dp."""
 
-    global_size: int | None = chosen(None, "Sequences in one optimizer step.", LEARNING, at_least=1)
+    global_size: int | None = chosen(None, "Sequences, or prompts, in one optimizer step.", LEARNING, at_least=1)
     micro_size: int | None = chosen(None, "Sequences in one forward pass on one rank.", LAYOUT, at_least=1)
     accumulation: int | None = key(None, "Forward passes a step on each rank.", LAYOUT, at_least=1)
     trim_padding: bool = key(
@@ -66,7 +66,7 @@ class BatchConfig:
         LAYOUT,
         Needs(
             "data.packing=false, parallel.pp=1 and train.compile=false",
-            lambda c: c.data.is_built_in and not (c.data.packing or c.train.compile) and c.parallel.pp == 1,
+            lambda c: c.has_effect("data.packing") and not (c.data.packing or c.train.compile) and c.parallel.pp == 1,
         ),
     )
     default_size: int = key(

@@ -8,7 +8,10 @@ CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.mode
 SHAPED = Needs("the built-in decoder without model.path", lambda c: c.model.is_built_in and not c.model.path)
 EXPERTS = Needs("model.experts above 0", lambda c: SHAPED.holds(c) and c.model.experts)
 SCALED = Needs("model.base_width", lambda c: SHAPED.holds(c) and c.model.base_width)
-ROUTED = Needs("the built-in decoder with experts", lambda c: c.model.is_built_in and (c.model.experts or c.model.path))
+ROUTED = Needs(
+    "the built-in decoder with experts, on other data than prompts",
+    lambda c: c.model.is_built_in and (c.model.experts or c.model.path) and not c.data.has_prompts,
+)
 FROM_PATH = Needs("model.path", lambda c: c.model.repository)
 WHOLE = Needs("the built-in decoder or model=hf, with lora.rank=0", lambda c: OURS.holds(c) and not c.lora.rank)
 ADAPTED = Needs("lora.rank above 0", lambda c: c.lora.rank)

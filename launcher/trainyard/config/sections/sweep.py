@@ -13,7 +13,9 @@ class Sweep:
 
     params: dict[str, Any] = key({}, "For a file: keys or groups, each with a list or a sweep of values.", OPERATIONAL)
     metric: str | None = key(
-        None, "The field of metrics.jsonl that ranks the points. Unset: eval_loss, else loss.", OPERATIONAL
+        None,
+        "The field of metrics.jsonl that ranks the points. Unset: eval_loss, else loss; for GRPO, the reward.",
+        OPERATIONAL,
     )
     goal: Literal["min", "max"] | None = key(
         None, "Which end of the metric is best. Unset: max for an accuracy, a margin or a speed, else min.", OPERATIONAL

@@ -1,20 +1,42 @@
+import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from trainyard.config.keys import LAYOUT, LEARNING, OPERATIONAL, Needs, chosen, key
 
 Head = Literal["logits", "score"]
+DpoLoss = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "simpo", "orpo"]
+PolicyLoss = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
+LOSSES = {"dpo": get_args(DpoLoss), "grpo": get_args(PolicyLoss), "distill": get_args(Divergence)}
 WITHOUT_REFERENCE = ("simpo", "orpo")
+BUILT_IN_REWARDS = ("exact_match", "pattern", "math")
 # The built-in tasks, each with the keys that are its arguments.
 _ARGUMENTS = {
     "causal_lm": (),
     "classification": (),
     "dpo": ("loss", "beta", "label_smoothing", "gamma", "sft_weight"),
     "reward": ("center_weight",),
+    "grpo": ("loss", "beta", "epsilon", "epsilon_high", "ratio_cap"),
+    "distill": ("loss", "beta", "temperature", "sft_weight"),
 }
 
 OWN = Needs("a task of your own", lambda c: c.task.is_own)
-DPO = Needs("task=dpo", lambda c: c.task.is_dpo)
+GRPO = Needs("task=grpo", lambda c: c.task.is_grpo)
+DISTILL = Needs("task=distill", lambda c: c.task.is_distill)
+WITH_LOSSES = Needs("task=dpo, grpo or distill", lambda c: c.task.kind in LOSSES and not c.task.is_own)
+WITH_BETA = Needs(
+    "task=dpo, task=grpo, or task=distill with task.loss=jsd",
+    lambda c: WITH_LOSSES.holds(c) and (not c.task.is_distill or c.task.loss == "jsd"),
+)
+WITH_ANSWERS = Needs(
+    "task=dpo, or task=distill on other data than prompts",
+    lambda c: c.task.is_dpo or (c.task.is_distill and not c.data.has_prompts),
+)
+CLIPPED = Needs(
+    "task=grpo with rollout.updates above 1, and another task.loss than cispo",
+    lambda c: c.task.is_grpo and c.rollout.updates > 1 and c.task.loss != "cispo",
+)
 
 
 class Requirements(NamedTuple):
@@ -35,7 +57,7 @@ class TaskConfig:
 
     kind: str = key(
         "causal_lm",
-        "causal_lm, classification, dpo, reward, or an installed task.",
+        "causal_lm, classification, dpo, reward, grpo, distill, or an installed task.",
         LEARNING,
         Needs("task._target_ unset", lambda c: not c.task._target_),
     )
@@ -44,10 +66,20 @@ class TaskConfig:
     head: Head = chosen("logits", "What the model gives your objective for each token.", LEARNING, OWN)
     pairs: bool = chosen(False, "Your objective compares the two sides of preference pairs.", LEARNING, OWN)
     reference: bool = chosen(False, "Your objective runs the starting weights too.", LEARNING, OWN)
-    loss: Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "simpo", "orpo"] = key(
-        "sigmoid", "The loss of a pair. sigmoid is DPO's own; simpo and orpo need no reference.", LEARNING, DPO
+    loss: Literal[DpoLoss, PolicyLoss, Divergence] = chosen(
+        "sigmoid",
+        "Which of the task's losses. Unset: sigmoid for dpo, dapo for grpo, and a KL for distill.",
+        LEARNING,
+        WITH_LOSSES,
     )
-    beta: float = key(0.1, "Scales log-probabilities into rewards. SimPO wants 2 or more.", LEARNING, DPO, above=0)
+    beta: float = chosen(
+        0.1,
+        "dpo: scales log-probabilities into rewards; SimPO wants 2 or more. grpo: the weight of the KL term. "
+        "distill: the teacher's share in the mixture.",
+        LEARNING,
+        WITH_BETA,
+        at_least=0,
+    )
     label_smoothing: float = key(
         0.0,
         "The share of pairs that are taken to be labelled wrongly.",
@@ -58,7 +90,11 @@ class TaskConfig:
     )
     gamma: float = key(0.5, "The margin by which the chosen answer should win.", LEARNING, _losses("simpo"), at_least=0)
     sft_weight: float = key(
-        0.0, "Adds the chosen answer's mean cross-entropy this many times. ORPO has it once.", LEARNING, DPO, at_least=0
+        0.0,
+        "Adds the mean cross-entropy of the data's answer, or the chosen one, this many times. ORPO has it once.",
+        LEARNING,
+        WITH_ANSWERS,
+        at_least=0,
     )
     center_weight: float = key(
         0.0,
@@ -67,6 +103,39 @@ class TaskConfig:
         Needs("task=reward", lambda c: c.task.kind == "reward" and not c.task.is_own),
         at_least=0,
     )
+    rewards: tuple[str, ...] = key(
+        (), "exact_match, pattern, math, or your own functions, as module:name or file.py:name.", LEARNING, GRPO
+    )
+    reward_model: str | None = key(None, "A reward model, whose score is one more reward.", LEARNING, GRPO)
+    reward_weights: tuple[float, ...] = key(
+        (), "The weight of each reward, with the model's last. Empty: 1 for each.", LEARNING, GRPO
+    )
+    reward_timeout_seconds: float = key(
+        120.0, "The longest that a reward may take for the completions of one prompt.", OPERATIONAL, GRPO, above=0
+    )
+    pattern: str | None = key(
+        None,
+        "The regular expression that the reward `pattern` looks for.",
+        LEARNING,
+        Needs("pattern in task.rewards", lambda c: c.task.is_grpo and "pattern" in c.task.rewards),
+    )
+    scale_rewards: bool = chosen(True, "Divide each advantage by its group's deviation.", LEARNING, GRPO)
+    epsilon: float = chosen(
+        0.2, "How far a probability's ratio may move from 1 before it is clipped.", LEARNING, CLIPPED, above=0, below=1
+    )
+    epsilon_high: float | None = key(None, "The same upwards. Unset: task.epsilon.", LEARNING, CLIPPED, above=0)
+    ratio_cap: float = key(
+        5.0,
+        "The most weight that CISPO gives a token.",
+        LEARNING,
+        Needs(
+            "task.loss=cispo with rollout.updates above 1",
+            lambda c: c.task.is_grpo and c.task.loss == "cispo" and c.rollout.updates > 1,
+        ),
+        at_least=1,
+    )
+    teacher: str | None = key(None, "The model to learn from: its name on the hub, or a folder.", LEARNING, DISTILL)
+    temperature: float = key(1.0, "Divides both models' logits in the divergence.", LEARNING, DISTILL, above=0)
 
     @property
     def is_own(self) -> bool:
@@ -75,6 +144,23 @@ class TaskConfig:
     @property
     def is_dpo(self) -> bool:
         return self.kind == "dpo" and not self._target_
+
+    @property
+    def is_grpo(self) -> bool:
+        return self.kind == "grpo" and not self._target_
+
+    @property
+    def is_distill(self) -> bool:
+        return self.kind == "distill" and not self._target_
+
+    @property
+    def reward_names(self) -> list[str]:
+        """Those of their metrics, in the order of their weights."""
+        names = [re.split("[.:]", path)[-1] for path in self.rewards] + ["model"] * bool(self.reward_model)
+        return [
+            f"reward_{name}_{number}" if names.count(name) > 1 else f"reward_{name}"
+            for number, name in enumerate(names, 1)
+        ]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -87,6 +173,8 @@ class TaskConfig:
             return Requirements(self.head, self.pairs, self.reference)
         if self.is_dpo:
             return Requirements(pairs=True, reference=self.loss not in WITHOUT_REFERENCE)
+        if self.is_grpo:
+            return Requirements(reference=self.beta > 0)
         return Requirements(head="score", pairs=True) if self.kind == "reward" else Requirements()
 
     @property

@@ -19,6 +19,7 @@ from trainyard.resolver.choices.learning import precision_options, with_adapters
 from trainyard.resolver.choices.parent import with_parents_model
 from trainyard.resolver.choices.saving import with_saves
 from trainyard.resolver.choices.sequences import sequence_options
+from trainyard.resolver.choices.task import with_completion_length, with_loss
 from trainyard.resolver.draft import Draft, Underivable, with_choices
 from trainyard.resolver.facts import Facts
 
@@ -29,7 +30,7 @@ _deciding_facts = attrgetter("model", "data", "task", "train.epochs", "train.ini
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
     asked, draft = draft.config, with_runs_own(with_parents_keys(with_typed_length(draft)))
-    draft = with_parents_model(_with_requirements(draft))
+    draft = with_loss(with_parents_model(_with_requirements(draft)))
     start = draft.config
     if _deciding_facts(start) != _deciding_facts(asked):
         draft = draft.with_facts(gather(start))
@@ -37,7 +38,7 @@ def choose(draft: Draft, gather: Gather) -> Draft:
     options = (
         with_decay_from_the_branch(with_warmup_held(sized))
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)
-        for precise in precision_options(without_uncounted_epochs(sequenced))
+        for precise in precision_options(with_completion_length(without_uncounted_epochs(sequenced)))
         for sized in batch_options(precise)
     )
     first = None

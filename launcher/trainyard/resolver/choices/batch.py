@@ -14,6 +14,7 @@ from trainyard.resolver.draft import Draft, Underivable, divisors, with_choices,
 # The most tokens of a step. From scratch they follow OLMo's ladder of sizes, up to Llama's batch.
 TUNING_TOKENS, PAIR_TOKENS, LORA_TOKENS, SCRATCH_TOKENS = 1 << 19, 1 << 17, 1 << 16, 1 << 22
 LADDER_TOKENS, LADDER_PARAMETERS = 327_680, 108e6
+MOST_PROMPTS = 64
 SPARE_TOKENS = 1.1
 USUAL_STEPS = 100  # that a batch should leave to an epoch
 SMALL_BATCH, FEW_STEPS = 8, 16  # a smaller batch is noisy, and is taken only to leave this many steps
@@ -101,7 +102,7 @@ def _wanted(draft: Draft) -> tuple[int, str]:
         return config.batch.default_size, "a first try, for a dataset of your own"
     if config.data.kind == "sample":
         return config.batch.default_size, "for the sample text"
-    largest = power_of_two(_most_tokens(draft) / config.data.seq_len)
+    largest = MOST_PROMPTS if config.data.has_prompts else power_of_two(_most_tokens(draft) / config.data.seq_len)
     samples = draft.expected_tokens / config.data.seq_len if draft.samples is None else draft.samples
     if config.train.tokens:
         samples = min(samples or math.inf, round(config.train.tokens / config.data.seq_len))
@@ -112,7 +113,7 @@ def _wanted(draft: Draft) -> tuple[int, str]:
         return min(size, largest), UNREAD
     if size >= largest:
         return largest, "the usual tokens of a step for this kind of run"
-    return size, f"for {samples:,} sequences"
+    return size, f"for {samples:,} {'prompts' if config.data.has_prompts else 'sequences'}"
 
 
 def with_typed_length(draft: Draft) -> Draft:

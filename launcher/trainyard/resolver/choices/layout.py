@@ -79,7 +79,7 @@ def best_layout(draft: Draft, pinned: Collection[str], at_a_pinch: bool = False)
     asked = repr((
         config.model, config.lora, config.data, config.task, config.parallel, config.sharding, config.precision,
         config.batch, config.cluster, config.check, config.deepspeed, config.train.recompute, config.train.compile,
-        optimizer.kind, optimizer._target_, optimizer.groups, optimizer.state_dtype,
+        optimizer.kind, optimizer._target_, optimizer.groups, optimizer.state_dtype, config.rollout,
         sorted(pinned), sorted(draft.validated.chosen.keys() & set(CHOSEN_LAYOUT_KEYS)), at_a_pinch,
     ))  # fmt: skip
     if asked not in draft.facts.searches:

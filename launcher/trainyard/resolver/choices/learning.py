@@ -16,6 +16,7 @@ USUAL_PARAMETERS, SCRATCH_RATE, TUNING_RATE = 8e9, 3e-4, 1e-5
 HIGHEST_SCRATCH_RATE, HIGHEST_TUNING_RATE = 3e-3, 5e-5
 LORA_RATE, LARGE_LORA_RATE, LARGE_PARAMETERS = 2e-4, 1e-4, 20e9
 DPO_SHARE, DPO_LORA_RATE = 1 / 20, 5e-6
+GRPO_SHARE = 1 / 10  # of the rate of fine-tuning. Adapters take that rate itself
 LION_FACTOR = 3  # its steps all have the full size, so its rate is that much lower and its decay that much higher
 
 
@@ -114,7 +115,10 @@ def _for_adamw(draft: Draft, parameters: float) -> tuple[dict[str, Any], str]:
     is_orpo = task.is_dpo and task.loss == "orpo"  # which is fine-tuning, with a penalty
     is_dpo = task.requires.pairs and not (task.has_score_head or is_orpo)
     betas, decay = (0.9, 0.999), 0.0
-    if draft.config.lora.rank and is_dpo:
+    if task.is_grpo and has_starting_weights(draft):
+        share, reason = (1, "GRPO with LoRA") if draft.config.lora.rank else (GRPO_SHARE, "full GRPO")
+        rate = share * min(TUNING_RATE * by_size, HIGHEST_TUNING_RATE)
+    elif draft.config.lora.rank and is_dpo:
         rate, reason = DPO_LORA_RATE, "DPO with LoRA"
     elif draft.config.lora.rank:
         is_gentle = parameters >= LARGE_PARAMETERS or task.has_score_head

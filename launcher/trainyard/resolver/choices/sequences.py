@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from trainyard.plan.data import Lengths
 from trainyard.plan.data_files import file_format
 from trainyard.resolver.choices.earlier import PARENTS, RUNS_OWN
+from trainyard.resolver.choices.task import FEWEST_TOKENS
 from trainyard.resolver.draft import Draft, Underivable, with_choices
 
 UNIT = 64  # every usual cp, tp and kernel divides it
 PACKED, LONGEST_TEXT = 2048, 4096  # what short records are packed into, and where a text flows on into the next row
 ROWS_OF_SHORT_RECORDS, ROWS_OF_TEXT = 256, 16  # that a longer sequence must leave, to make batches of
 UNREAD_RECORD = 1024
+COMPLETION = "rollout.max_tokens"
 UNREAD = "a guess, until the data is read"
 MEASURED_TEXT_BYTES = 64 << 20  # more than this fills the longest sequences anyway
 
@@ -74,13 +76,16 @@ def _lengths(draft: Draft) -> tuple[int, int, str]:
 def _best(draft: Draft, lengths: Lengths) -> tuple[int, str]:
     data, context = draft.config.data, draft.context_length
     whole = lengths.whole
+    if context and data.has_prompts:  # the completion needs room too
+        context = max(1, context - (FEWEST_TOKENS if draft.is_open(COMPLETION) else draft.config[COMPLETION]))
     if context and data.overlong == "drop":
         whole = [length for length in whole if length <= context]
     if not whole and draft.config.model.is_custom:
         return data.seq_len, "the context of a model of your own is not known"
     text = min(lengths.longest_text, LONGEST_TEXT, lengths.tokens // ROWS_OF_TEXT)
-    packed = min(PACKED, power_of_two(lengths.tokens / ROWS_OF_SHORT_RECORDS)) if data.packing else 0
-    best = max(*whole[-1:], text, packed, UNIT)
+    packs = data.packing and not data.has_prompts
+    packed = min(PACKED, power_of_two(lengths.tokens / ROWS_OF_SHORT_RECORDS)) if packs else 0
+    best = max(*whole[-1:], text, packed, 1 if data.has_prompts else UNIT)
     if context and best >= context:
         return context, "the model's context"
     if whole:
@@ -97,6 +102,6 @@ def _shareable(draft: Draft, length: int) -> int:
     parallel = draft.config.parallel
     parts = parallel.cp * (parallel.tp if parallel.splits_stream else 1)
     unit = math.lcm(UNIT, parts)
-    rounded = math.ceil(length / unit) * unit
+    rounded = length if draft.config.data.has_prompts else math.ceil(length / unit) * unit
     context = draft.context_length
     return rounded if not context or rounded <= context else context // parts * parts or context

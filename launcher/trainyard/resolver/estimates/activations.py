@@ -165,10 +165,17 @@ def received_bytes(work: Workload, share: Share) -> int:
     return 0 if share.is_first else (2 + in_flight(work, share)) * hidden_state
 
 
+DIVERGENCE_COPIES = 10  # of a chunk: both models' logits, what autograd keeps of them, and their gradient
+
+
 def logits_bytes(work: Workload, share: Share) -> int:
     """Returns the bytes of one chunk, in fp32 beside the format that it was computed in."""
     if not share.is_last or work.config.task.has_score_head:
         return 0
+    if work.teacher and not work.whole_logits:
+        chunk = min(work.tokens, loss_chunk_tokens(work.vocab_rows, work.shape.hidden))
+        hidden = work.tokens * (work.shape.hidden + work.teacher.hidden) * work.activation_bytes
+        return chunk * work.shape.vocab * FP32 * DIVERGENCE_COPIES + hidden
     if work.whole_logits:  # and their log-softmax, and its gradient
         # An objective may ask for those of all cp ranks.
         tokens = work.tokens * (work.degrees.cp if may_ask_for_logits(work.config) else 1)

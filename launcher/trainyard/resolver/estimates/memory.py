@@ -56,13 +56,22 @@ def device_memory(work: Workload) -> Memory:
 
 
 def stage_memory(work: Workload, share: Share) -> Memory:
+    work = work.with_completions
     state = state_bytes(work, share)[0]
     live, logits, buffers = max(_moments(work, share, state), key=sum)
     if live < 0:  # what the other two hold lies partly where gradients will be
         logits, buffers = max(0, logits + min(0, buffers + live)), max(0, buffers + live)
     live = max(0, live)
     overhead = overhead_bytes(work, live + logits + buffers)
-    return Memory(state.weights, state.gradients, state.optimizer, live, logits, buffers, overhead)
+    return Memory(
+        state.weights + work.other_models_bytes * share.is_last,
+        state.gradients,
+        state.optimizer,
+        live,
+        logits,
+        buffers,
+        overhead,
+    )
 
 
 def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, int, int]]:
@@ -79,6 +88,9 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     if stage == 1 and not single_pass:
         forward += extra.buckets
     yield 0, 0, extra.persistent + scratch_bytes(work)  # the update
+    if sampling := work.sampling:
+        prompts = flowing + extra.gathered
+        yield sampling.cache_bytes + prompts, sampling.logits_bytes, extra.persistent + sampling.gathered_bytes
     yield held - absent, activations.logits_bytes(work, share), forward + head_gradient
 
     # A gradient is whole before it is added to the sum, or sent. A tied one waits for the embedding's.

@@ -48,7 +48,7 @@ def run_time(draft: Draft) -> RunTime:
         likely = (1 / factor, factor)
     return RunTime(
         step_seconds=step.total,
-        tokens_per_second=work.batch.global_size * work.seq_len / step.total,
+        tokens_per_second=work.with_completions.batch.global_size * work.seq_len / step.total,
         total_seconds=total,
         gpu_hours=gpu_hours,
         cost=None if price is None or not work.on_gpu else price * gpu_hours,
@@ -86,7 +86,11 @@ def estimated_step(draft: Draft) -> StepTime | None:
 def timed_parts(step: StepTime) -> dict[str, float]:
     """Returns an estimate in the parts that a run can time."""
     compute, update = step.matrices + step.attention + step.memory + step.launches, step.update + step.offload
-    return {"compute": compute, "communication": max(0.0, step.total - compute - update), "update": update}
+    return {
+        "compute": compute,
+        "communication": max(0.0, step.total - compute - update - step.sampling),
+        "update": update,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)

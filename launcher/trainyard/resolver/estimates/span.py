@@ -6,8 +6,8 @@ from trainyard.resolver.draft import Draft
 
 def attended_span(draft: Draft) -> float:
     """Returns the keys that a query attends to, on average. Unread data is taken to fill each row with one document."""
-    lengths = draft.facts.timing.document_lengths or {draft.config.data.seq_len: 1}
-    whole = _span(lengths, draft.config.data.seq_len)
+    lengths = draft.facts.timing.document_lengths or {draft.config.row_tokens: 1}
+    whole = _span(lengths, draft.config.row_tokens)
     window = shortest_window(draft.model_settings) if draft.config.model.is_hugging_face else None
     if not window:
         return whole

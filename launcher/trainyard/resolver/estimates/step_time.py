@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from trainyard.host.gpus import HOPPER_CAPABILITY, RTX_BLACKWELL_CAPABILITY, Accelerator
 from trainyard.resolver.estimates.constants import FITTED, Constants
-from trainyard.resolver.estimates.effort import Effort, Transfer, effort
+from trainyard.resolver.estimates.effort import Effort, Transfer, effort, product_passes
 from trainyard.resolver.estimates.workload import Workload
 
 NOTABLE_WAIT = 0.1  # of a step
+DECODING_KERNELS = 40  # of one block, for one token
 _COMPUTE = ("matrices", "attention", "memory")
 _NAMES = {"matrices": "matrix products", "memory": "memory traffic", "launches": "kernel launches"}
 _NAMES |= {axis: f"{axis} traffic" for axis in ("dp", "cp", "tp", "pp", "ep")}
@@ -31,6 +32,7 @@ class StepTime(NamedTuple):
     bubble: float
     update: float
     offload: float
+    sampling: float = 0.0  # on the ranks, if every completion has its full length
 
     @property
     def total(self) -> float:
@@ -50,7 +52,29 @@ def efforts(work: Workload, gpu: Accelerator) -> list[Effort]:
 
 
 def step_time(work: Workload, gpu: Accelerator, constants: Constants = FITTED) -> StepTime:
-    return slowest_stage(efforts(work, gpu), constants)
+    time = slowest_stage(efforts(work.with_completions, gpu), constants)
+    if work.teacher:  # its forward pass
+        share = work.teacher.parameters / work.shape.parameters / product_passes(work)
+        time = time._replace(matrices=time.matrices * (1 + share * work.degrees.tp * work.degrees.pp))
+    if work.sampling:
+        time = time._replace(sampling=sampling_seconds(work, gpu, constants) / work.config.rollout.updates)
+    return time
+
+
+def sampling_seconds(work: Workload, gpu: Accelerator, constants: Constants) -> float:
+    """A token takes as long as the slowest of reading weights and cache, multiplying, and launching the kernels."""
+    assert work.sampling is not None
+    shape, sampling, rollout, share = work.shape, work.sampling, work.config.rollout, work.shares[0]
+    prompts = work.batch.global_size / work.degrees.dp
+    flops = (gpu.fp32_tflops if work.precision.dtype == "fp32" else gpu.half_tflops) * 1e12
+    product = 2 * (share.multiplied * shape.layers + share.head) / (flops * constants.matrix_efficiency)
+    weights, filled = shape.parameters * work.weight_bytes, 1 - rollout.max_tokens / (2 * work.seq_len)
+    reads = (weights + filled * sampling.cache_bytes) / (gpu.memory_gb_per_second * 1e9 * constants.memory_efficiency)
+    token = max(reads, sampling.rows * product, DECODING_KERNELS * shape.layers * constants.launch_seconds)
+    if work.sharding.stage == 3 and work.degrees.sharding > 1 and not sampling.gathered_bytes:
+        token += weights / (gpu.link_gb_per_second * 1e9 * constants.link_efficiency)
+    waves = math.ceil(prompts * rollout.samples / sampling.rows)
+    return waves * rollout.max_tokens * token + prompts * work.config.data.seq_len * product
 
 
 def slowest_stage(stages: list[Effort], constants: Constants) -> StepTime:

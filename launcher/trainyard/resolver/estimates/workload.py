@@ -16,6 +16,7 @@ from trainyard.plan.survey import DOWN, EAGER, NF4_BYTES, PACKED, UP, Survey
 from trainyard.resolver.attention import attention_kernels, has_dropout
 from trainyard.resolver.deepspeed.config import zero_settings
 from trainyard.resolver.draft import Draft, Underivable
+from trainyard.resolver.estimates.sampling import Sampling, other_models_bytes, sampling_of, teacher_shape
 from trainyard.resolver.estimates.span import attended_span
 from trainyard.resolver.trained import (
     muon_tensors,
@@ -86,6 +87,9 @@ class Workload:
     moments: int  # fp32 values that the optimizer keeps for each weight
     muon_shapes: Counter[tuple[int, ...]]  # of the tensors that Muon takes
     zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
+    sampling: Sampling | None = None  # if the ranks sample
+    teacher: Shape | None = None
+    other_models_bytes: int = 0
 
     @classmethod
     def of(cls, draft: Draft, batch: BatchSizes | None = None) -> "Workload":
@@ -102,7 +106,7 @@ class Workload:
             procs_per_node=draft.procs_per_node,
             on_gpu=draft.device == "cuda",
             batch=batch or draft.batch,
-            seq_len=config.data.seq_len,
+            seq_len=config.row_tokens,
             stream_parts=draft.parallel.tp if config.parallel.splits_stream else 1,
             span=attended_span(draft),
             attention=EAGER if draft.route == EAGER else attention_kernels(draft)[-1],
@@ -121,12 +125,23 @@ class Workload:
             moments=moment_count(draft),
             muon_shapes=_muon_shapes(draft),
             zero=zero_settings(draft),
+            sampling=sampling_of(draft),
+            teacher=teacher_shape(draft),
+            other_models_bytes=other_models_bytes(draft),
         )
 
     @property
     def tokens(self) -> int:
         """Counts those of one micro-batch that a context rank holds."""
         return self.batch.micro_size * -(-self.seq_len // self.degrees.cp)
+
+    @property
+    def with_completions(self) -> "Workload":
+        """The passes that train: a batch of prompts becomes one of completions, each taken at its full length."""
+        each, batch = self.config.rollout.samples if self.config.data.has_prompts else 1, self.batch
+        if each == 1:
+            return self
+        return replace(self, batch=BatchSizes(batch.global_size * each, batch.micro_size, batch.accumulation * each))
 
     @property
     def weight_bytes(self) -> int:

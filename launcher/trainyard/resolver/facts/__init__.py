@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from trainyard.config.schema import Config
@@ -18,8 +18,15 @@ from trainyard.plan.data import DataFacts, gather_data
 from trainyard.plan.survey import Survey
 from trainyard.resolver.facts.branch import gather_branch, with_branch
 from trainyard.resolver.facts.earlier import RunFacts, gather_run
+from trainyard.resolver.facts.other_models import (
+    OTHER_MODEL_KEYS,
+    OtherModel,
+    gather_other_model,
+    gather_tokenizer_difference,
+)
 from trainyard.resolver.facts.own_code import OwnData, gather_own_data, gather_requirements
 from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
+from trainyard.resolver.facts.rollout import ServerFacts, gather_reward_problem, gather_server
 from trainyard.resolver.facts.store import gather_store, with_store
 from trainyard.resolver.facts.survey import gather_survey
 from trainyard.resolver.facts.timing import TimingFacts, gather_timing
@@ -44,6 +51,10 @@ class Facts:
     adapter: PeftAdapter | None = None  # what lora.init_from names
     own_data: OwnData | None = None  # only where train.epochs needs it
     own_task: Requirements | None = None  # None unless a launch has asked
+    other_models: dict[str, OtherModel] = field(default_factory=dict)  # by the key that names each
+    tokenizer_difference: str | None = None  # between the student's and the teacher's
+    reward_problem: str | None = None  # that a launch has found
+    server: ServerFacts = field(default_factory=ServerFacts)
     # What the search for a layout has found on these facts. The points of a sweep mostly ask the same.
     searches: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -107,7 +118,25 @@ class Gatherer:
             init_from=init_from,
             timing=self._once(gather_timing, config.check.calibration, config.data, data.prepared),
             adapter=self._once(gather_adapter, config.lora.init_from) if config.lora.init_from else None,
+            **self._of_the_task(config, data, run),
         )
+
+    def _of_the_task(self, config: Config, data: DataFacts, run: RunFacts) -> dict[str, Any]:
+        task, server, pins = config.task, config.rollout.server, self.launching or bool(run.plan)
+        named = {name: config[name] for name in OTHER_MODEL_KEYS if config[name] and config.has_effect(name)}
+        models = {name: self._once(gather_other_model, path, pins) for name, path in named.items()}
+        found: dict[str, Any] = {"other_models": models}
+        if "task.teacher" in models and models["task.teacher"].repository.config and config.data.is_built_in:
+            asked = (tokenizer_name(config), config.data.added_tokens, task.teacher)
+            found["tokenizer_difference"] = self._once(gather_tokenizer_difference, *asked)
+        if not config.data.has_prompts:
+            return found
+        if self.launching and task.is_grpo and data.prepared and data.prepared.samples:
+            asked_of = (json.dumps(asdict(task)), data.prepared.folder, json.dumps(config.cluster.env))
+            found["reward_problem"] = self._once(gather_reward_problem, *asked_of)
+        if self.launching and server and server.startswith(("http://", "https://")) and config.cluster.kind == "local":
+            found["server"] = self._once(gather_server, server)
+        return found
 
     def _once(self, gather: Callable[..., T], *arguments: Hashable) -> T:
         if (gather, arguments) not in self._seen:

@@ -40,7 +40,8 @@ class TimingFacts:
 
 def gather_timing(calibration: str | None, data: Data, prepared: PreparedData | None) -> TimingFacts:
     facts = TimingFacts(cores=usable_cores())
-    if prepared and data.kind != "sample":  # which only stands in for the user's data
+    # The sample text only stands in for the user's data, and prompts have yet to be answered.
+    if prepared and data.kind not in ("sample", "prompts"):
         rows = Path(prepared.folder, TRAIN_ROWS)
         lengths = _lengths(rows, data.seq_len) if rows.exists() else _cut_lengths(rows.parent, data.seq_len)
         facts = replace(facts, document_lengths=Counter(lengths))

@@ -26,7 +26,7 @@ def derived_micro_size(draft: Draft, per_rank: int) -> int:
         fitting = _within_memory(draft, per_rank, sizes)
     except Underivable:
         hidden = draft.known_shape.hidden if draft.known_shape else 1024
-        fitting = [size for size in sizes if size * hidden * draft.config.data.seq_len <= MOST_ELEMENTS]
+        fitting = [size for size in sizes if size * hidden * draft.config.row_tokens <= MOST_ELEMENTS]
     return max(fitting, default=1)
 
 

@@ -7,6 +7,7 @@ from trainyard.resolver.rules import (
     cluster,
     context,
     data,
+    distillation,
     escape_hatch,
     estimates,
     fp8,
@@ -23,6 +24,7 @@ from trainyard.resolver.rules import (
     preference,
     records,
     resume,
+    rollout,
     speed,
     splitting,
     starting_weights,
@@ -33,7 +35,7 @@ from trainyard.resolver.rules.rule import rules_in
 
 TOPICS = (
     keys, machine, cluster, kubernetes, model, tuning, splitting, layout, context, batch, precision, fp8, optimizer,
-    moments, hardware, speed, escape_hatch, data, mixture, held_out, records, preference, training, starting_weights,
-    resume, branch, estimates,
+    moments, hardware, speed, escape_hatch, data, mixture, held_out, records, preference, rollout, distillation,
+    training, starting_weights, resume, branch, estimates,
 )  # fmt: skip
 RULES = rules_in(*TOPICS)

@@ -292,9 +292,9 @@ def overlong_records(draft: Draft) -> Iterator[Problem]:
         holds = f"The longest has {longest:,} tokens, and the model's context {context:,}."
     if data.overlong == "refuse":
         first = next((f"; the first is at {counts.first_overlong}" for counts in sources if counts.first_overlong), "")
+        cut = ", and data.overlong=cut learns their beginnings, which do not teach the model to stop"
         yield Problem(
-            f"{start}{first}. {holds} data.overlong=drop leaves them out, and data.overlong=cut learns their "
-            "beginnings, which do not teach the model to stop.",
+            f"{start}{first}. {holds} data.overlong=drop leaves them out{'' if data.has_prompts else cut}.",
             [{"data.seq_len": longest}] if longest <= context else [],
         )
     elif data.overlong == "drop":

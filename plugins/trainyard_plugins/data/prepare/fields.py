@@ -67,7 +67,7 @@ class _File:
         values = {}
         for role, names in schema.roles.items():
             is_single = len(names) == 1 and names[0] not in TELLING_FIELDS
-            values[role] = fields.get(names[0]) if is_single else _joined(fields, names)
+            values[role] = fields.get(names[0]) if is_single else joined(fields, names)
         if schema.rivals:
             self._note_rivals(schema, fields, values, record.place)
         if self.data.kind == "preference":
@@ -189,7 +189,7 @@ def _other_field(role: str, free: list[str], fields: dict[str, Any]) -> str:
     return f"Mend or remove such records, or name the field that holds it, as in {mapping_to(role, likeliest)}."
 
 
-def _joined(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+def joined(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     if all(fields.get(name) is None for name in names):
         return None
     texts = (_lines(fields.get(name)) or text_of(fields.get(name), name) for name in names)

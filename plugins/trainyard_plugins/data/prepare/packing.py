@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainyard.config.sections.data import Data
 from trainyard.plan.data import RecordCounts
+from trainyard_plugins.data.notes import WHERE
 from trainyard_plugins.data.rows import COUNTED, PADDING, STARTS, WORD
 
 # What is held back to be packed together. These bound the memory, and changing them changes the rows.
@@ -29,12 +30,37 @@ class Pair(NamedTuple):
     place: str = ""
 
 
-def needed_length(whole: Segment | Pair) -> int:
+class Prompt(NamedTuple):
+    words: np.ndarray
+    note: dict[str, Any]
+    place: str = ""
+
+
+class Noted(NamedTuple):
+    """Rows, each with its note."""
+
+    rows: np.ndarray
+    notes: list[dict[str, Any]]
+
+
+def needed_length(whole: Segment | Pair | Prompt) -> int:
     """Returns the data.seq_len that just holds it, or 0 if it has nothing to learn from."""
+    if isinstance(whole, Prompt):
+        return len(whole.words)
     if isinstance(whole, Segment):
         return max(len(_up_to_last_counted(whole.words)) - 1, 0)  # its last token is no input
     has_answers = (whole.chosen & COUNTED).any() and (whole.rejected & COUNTED).any()
     return len(whole.chosen) + len(whole.rejected) if has_answers else 0
+
+
+def pack_prompts(prompts: Iterable[Prompt], data: Data, counts: RecordCounts) -> Iterator[Noted]:
+    """Each has a row of its own. It is packed with others once it has been answered."""
+    for prompt in prompts:
+        counts.longest = max(counts.longest, len(prompt.words) + 1)
+        if len(prompt.words) > data.seq_len:
+            _count_overlong(counts, len(prompt.words), 0, prompt.place)
+        else:
+            yield Noted(_padded([prompt.words], data.seq_len + 1), [prompt.note | {WHERE: prompt.place}])
 
 
 def pack_pairs(pairs: Iterable[Pair], data: Data, counts: RecordCounts) -> Iterator[np.ndarray]:

@@ -1,46 +1,54 @@
 """Streams the user's documents into the rows of a cache folder."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import cache
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import HELD_OUT_ROWS, TRAIN_ROWS, RecordCounts
-from trainyard_plugins.data.prepare.packing import pack, pack_pairs
+from trainyard_plugins.data.notes import NoteWriter
+from trainyard_plugins.data.prepare.packing import Noted, pack, pack_pairs, pack_prompts
 from trainyard_plugins.data.prepare.reading import Reading
 from trainyard_plugins.data.prepare.summary import RowCounts, held_out_sources, refuse_empty_source, write_summary
 from trainyard_plugins.data.rows import COUNTED, PADDING, WORD, checksums_file, row_checksum
 
 # An epoch's shuffle takes eight bytes a sample on every rank.
 MOST_MIXED_SAMPLES = 1 << 28
+_PACKERS: dict[str, Callable[..., Iterable[Any]]] = {"preference": pack_pairs, "prompts": pack_prompts}
 
 
 class _RowFile:
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.file, self.checksums = (stack.enter_context(file.open("wb")) for file in (path, checksums_file(path)))
         self.counts, self.digest = RowCounts(), hashlib.sha256()
+        self.notes = cache(lambda: NoteWriter(path, stack))  # most data has none
 
-    def write(self, rows: np.ndarray) -> None:
-        content = rows.tobytes()
-        self.file.write(content)
+    def write(self, rows: np.ndarray, notes: Iterable[dict[str, Any]]) -> bytes:
+        """Returns what a digest takes of them."""
+        self.file.write(rows.tobytes())
+        content = b"".join([rows.tobytes(), *(self.notes().write(note) for note in notes)])
         self.digest.update(content)
         checksums = [row_checksum(words, row) for row, words in enumerate(rows, self.counts.rows)]
         self.checksums.write(np.array(checksums, WORD).tobytes())
         self.counts.rows += len(rows)
         self.counts.tokens += int(np.count_nonzero((rows[:, :-1] & PADDING) == 0))
         self.counts.counted_tokens += int(np.count_nonzero(rows[:, 1:] & COUNTED))
+        return content
 
 
 class RowWriter(Reading):
     def write(self, data: Data, folder: Path) -> None:
         if data.kind == "sample":
             data = replace(data, packing=True, keep_tail=False)
-        pack_rows = pack_pairs if data.kind == "preference" else pack
+        pack_rows = _PACKERS.get(data.kind, pack)
         counts, sources, runs = list[RecordCounts](), list[tuple[int, str]](), list[tuple[int, int]]()
         with ExitStack() as stack:
             train, held_out = _RowFile(folder / TRAIN_ROWS, stack), _RowFile(folder / HELD_OUT_ROWS, stack)
@@ -48,12 +56,12 @@ class RowWriter(Reading):
                 counts.append(source.counts)
                 before, held_before, digest = train.counts.rows, held_out.counts.rows, hashlib.sha256()
                 packed = replace(data, keep_tail=True) if source.is_held_out else data
-                for rows in pack_rows(source.documents, packed, source.counts):
+                for made in pack_rows(source.documents, packed, source.counts):
+                    rows, notes = made if isinstance(made, Noted) else (made, [])
                     share = 1 if source.is_held_out else source.held_out_rows
                     chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), share)
-                    train.write(rows[~chosen])
-                    held_out.write(rows[chosen])
-                    digest.update(rows[~chosen].tobytes())
+                    digest.update(train.write(rows[~chosen], compress(notes, ~chosen)))
+                    held_out.write(rows[chosen], compress(notes, chosen))
                 if not source.is_held_out:
                     sources.append((train.counts.rows - before, digest.hexdigest()))
                 runs.append((held_out.counts.rows - held_before, source.number))
@@ -75,6 +83,7 @@ class RowWriter(Reading):
             "stop_tokens": self.documents.stop_tokens() if data.has_messages else [],
             "pad_token": getattr(self.documents, "pad_token", None),
             "revision": self.facts.commit,
+            "columns": list(getattr(self.documents, "columns", ())),
         }
         summary = {
             "shares": shares,

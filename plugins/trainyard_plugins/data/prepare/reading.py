@@ -13,7 +13,7 @@ from trainyard.host.hub import tokenizer_name
 from trainyard.plan.data import DataFacts, Lengths, RecordCounts
 from trainyard_plugins.data.prepare.documents import documents_of
 from trainyard_plugins.data.prepare.held_out import Share
-from trainyard_plugins.data.prepare.packing import Pair, Segment, needed_length
+from trainyard_plugins.data.prepare.packing import Pair, Prompt, Segment, needed_length
 from trainyard_plugins.data.prepare.progress import reading_progress
 from trainyard_plugins.data.prepare.sources import SourceRecords
 from trainyard_plugins.data.rows import STARTS
@@ -22,7 +22,7 @@ from trainyard_plugins.data.tokenizers import Tokenizer, load_tokenizer
 
 @dataclass(frozen=True)
 class Source:
-    documents: Iterable[Any]  # segments or pairs
+    documents: Iterable[Any]  # segments, pairs or prompts
     counts: RecordCounts
     number: int
     is_held_out: bool
@@ -54,7 +54,7 @@ class Reading:
             for document in source.documents:
                 pickle.dump(document, spool, pickle.HIGHEST_PROTOCOL)
                 count += 1
-                if isinstance(document, Pair) or not document.divisible:
+                if isinstance(document, Pair | Prompt) or not document.divisible:
                     length = needed_length(document)
                     whole.add(length)
                 else:
@@ -95,6 +95,10 @@ def _starts_a_text(segment: Segment) -> bool:
 
 
 def _documents(data: Data, tokenizer: Tokenizer) -> Any:
+    if data.has_prompts:
+        from trainyard_plugins.data.prepare.prompts import Prompts  # jinja2 is slow to import
+
+        return Prompts(data, tokenizer)
     if data.kind != "preference":
         return documents_of(data, tokenizer)
     from trainyard_plugins.data.prepare.pairs import Pairs  # jinja2 is slow to import

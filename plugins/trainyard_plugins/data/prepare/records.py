@@ -109,6 +109,8 @@ def telling_fields(data: Data) -> set[str]:
     usual = {"chat": ANSWER_FIELDS, "preference": REJECTED_FIELDS}.get(data.kind, ())
     if own := [name for role in ("text", "tokens", "messages", "answer", "chosen") for name in named.get(role, ())]:
         return set(own)
+    if data.has_prompts:
+        return {*named.get("prompt", (*PROMPT_FIELDS, *MAIN_FIELDS["chat"]))}
     return {*MAIN_FIELDS.get(data.kind, MAIN_FIELDS["text"]), *usual}
 
 

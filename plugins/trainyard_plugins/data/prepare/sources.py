@@ -10,6 +10,7 @@ from trainyard.plan.data import DataFacts, RecordCounts
 from trainyard_plugins.data.prepare.fields import by_roles
 from trainyard_plugins.data.prepare.held_out import Share, are_enough, fingerprints, without_copies
 from trainyard_plugins.data.prepare.progress import Advance
+from trainyard_plugins.data.prepare.prompt_fields import with_prompts
 from trainyard_plugins.data.prepare.readers import read_records
 from trainyard_plugins.data.prepare.readers.plain import Part
 from trainyard_plugins.data.prepare.records import Record
@@ -19,6 +20,7 @@ class SourceRecords:
     def __init__(self, config: Config, facts: DataFacts) -> None:
         self.config, self.data, self.facts = config, config.data, facts
         self.isolates = self.data.isolate_held_out and self.data.kind != "sample"
+        self._by_roles = with_prompts if self.data.has_prompts else by_roles
 
     def training(
         self, source: int, files: Sequence[Path], counts: RecordCounts, share: Share, advance: Advance
@@ -36,7 +38,9 @@ class SourceRecords:
     def held_out(
         self, group: int, files: Sequence[Path], counts: RecordCounts, advance: Advance | None = None
     ) -> Iterator[Record]:
-        return by_roles(self._records(group, files, self.data.of_source(group).eval_split, advance), self.data, counts)
+        return self._by_roles(
+            self._records(group, files, self.data.of_source(group).eval_split, advance), self.data, counts
+        )
 
     @cached_property
     def _held_out_prints(self) -> set[int]:
@@ -48,7 +52,7 @@ class SourceRecords:
     ) -> Iterator[Record]:
         limit = self.data.max_records if self.config.has_effect("data.max_records") else None
         records = self._records(source, files, self.data.of_source(source).split, advance)
-        return by_roles(_first(limit, records), self.data, counts)
+        return self._by_roles(_first(limit, records), self.data, counts)
 
     def _records(self, source: int, files: Sequence[Path], split: Any, advance: Advance | None) -> Iterator[Record]:
         if self.data.dataset and split and self.data.kind != "sample":

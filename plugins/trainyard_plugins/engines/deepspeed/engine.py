@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
@@ -146,6 +147,14 @@ class DeepSpeedEngine(Engine):
             for _ in batches:
                 self.deepspeed(self.no_input)
         return self.module.loss_sum.item()
+
+    @torch.no_grad()
+    def run(self, work: Callable[[], None]) -> None:
+        self.deepspeed.eval()
+        self.deepspeed(self.no_input, work)
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        return self.state.keeping_weights()
 
     def close(self) -> None:
         self.deepspeed.destroy()

@@ -1,6 +1,6 @@
 """The module that DeepSpeed sees: the network, under its number formats, giving the weighted loss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -50,7 +50,11 @@ class EngineModule(nn.Module):
         self.batches, self.loss_weight = iter(batches), loss_weight
         self.loss_sum.zero_()
 
-    def forward(self, incoming: Tensor) -> Tensor:
+    def forward(self, incoming: Tensor, instead: Callable[[], None] | None = None) -> Tensor:
+        if instead:
+            with self.autocast.applied():
+                instead()
+            return incoming
         batch = DeviceBatch(next(self.batches), self.mesh.device)
         with CLOCK.part("forward"), self.autocast.applied(), self.saving():
             hidden, loss = self.network(batch, None if self.mesh.is_first_stage else incoming, self.loss_weight)

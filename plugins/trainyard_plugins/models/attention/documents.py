@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,16 +21,23 @@ class Documents(NamedTuple):
     host_bounds: Tensor
     device_bounds: Tensor
     ranks: Axis = ALONE  # that share the rows. The bounds are those of the whole rows
+    # Where documents share their beginning: the token at each of their places, and each token's first place.
+    spread: tuple[Tensor, Tensor] | None = None
+    cache: Any = None  # a KeyValueCache
 
     @classmethod
     def of(cls, batch: Batch, ranks: Axis = ALONE) -> "Documents":
         """A document starts with each row, and wherever the positions do not go up by one."""
-        positions = on_host(batch)["position_ids"]
+        host, device = on_host(batch), batch["position_ids"].device
+        positions, spread = host["position_ids"], None
+        if "branches" in host:
+            tokens, places = _spread(positions.flatten(), host["branches"].flatten())
+            positions, spread = positions.flatten()[None, tokens], (send(tokens, device), send(places, device))
         is_start = positions.diff(prepend=positions[:, :1]) != 1
         starts = is_start.flatten().nonzero().flatten()
         bounds = torch.full((positions.numel() + 1,), positions.numel(), dtype=torch.int32)
         bounds[: len(starts)] = starts
-        return cls(bounds, send(bounds, batch["position_ids"].device), ranks)
+        return cls(bounds, send(bounds, device), ranks, spread, getattr(host, "cache", None))
 
     def lengths(self) -> list[int]:
         differences = self.host_bounds.diff()
@@ -42,6 +49,17 @@ class Documents(NamedTuple):
             run = Run(start, len(list(members)), length)
             yield run
             start += run.documents * length
+
+
+def _spread(positions: Tensor, is_branch: Tensor) -> tuple[Tensor, Tensor]:
+    """A branch at position p goes on from the first p tokens of the last document, which are put before it again."""
+    places = torch.arange(len(positions))
+    first = torch.where(positions == 0, places, 0).cummax(0).values
+    copies = 1 + positions * is_branch
+    own = copies.cumsum(0) - 1
+    owner = places.repeat_interleave(copies)
+    before = own[owner] - torch.arange(len(owner))  # 0 for the token itself
+    return torch.where(before == 0, owner, (first + positions)[owner] - before), own
 
 
 class Run(NamedTuple):

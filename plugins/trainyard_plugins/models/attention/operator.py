@@ -59,9 +59,18 @@ def attend(
             out, _, _ = torch.ops.trainyard.attention(*tokens, sinks, *rest)
         return out.unflatten(0, q.shape[:2])
 
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if documents.cache and documents.cache.is_decoding:
+        return documents.cache.attend(q, k, v, scale, window, softcap, sinks)
+    if documents.cache:
+        documents.cache.keep_prompts(k, v)
+    if documents.spread:
+        tokens, places = documents.spread
+        spread_q, spread_k, spread_v = (part.flatten(0, 1).index_select(0, tokens)[None] for part in (q, k, v))
+        return on_whole_rows(spread_q, spread_k, spread_v, sinks)[0].index_select(0, places).unflatten(0, q.shape[:2])
     if documents.ranks.size > 1:
-        return attend_across(on_whole_rows, q.to(dtype), k.to(dtype), v.to(dtype), sinks, documents.ranks)
-    return on_whole_rows(q.to(dtype), k.to(dtype), v.to(dtype), sinks)
+        return attend_across(on_whole_rows, q, k, v, sinks, documents.ranks)
+    return on_whole_rows(q, k, v, sinks)
 
 
 def _kernel_name(inputs: Inputs) -> str:

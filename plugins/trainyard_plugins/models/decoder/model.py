@@ -55,7 +55,8 @@ class Decoder(nn.Module):
 
     def __init__(self, shape: Shape, mesh: Mesh, layers: range, config: Config, criterion: Criterion) -> None:
         super().__init__()
-        self.shape, self.aux_loss_weight, self.is_last = shape, config.model.aux_loss_weight, mesh.is_last_stage
+        self.shape, self.is_last = shape, mesh.is_last_stage
+        self.aux_loss_weight = config.model.aux_loss_weight * config.has_effect("model.aux_loss_weight")
         self.criterion, self.context = criterion, mesh.context
         self.stream = stream = Stream(mesh.tensor, config.parallel.splits_stream)
         self.embed_tokens = Embedding(shape, stream) if mesh.is_first_stage else None
@@ -134,5 +135,6 @@ def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
         blocks=list(network.layers.values()),
         same_path_on_all_ranks=True,
         blocks_run_whole=True,
+        attends_only=True,
         attention_kernels=kernels_used,
     )

@@ -34,6 +34,8 @@ def load_config(plan: Plan) -> Any:
             for name, value in part.to_dict().items():
                 if name.endswith(_DROPOUT_NAMES) and type(value) in (int, float):
                     setattr(part, name, rate)
+    if plan.config.data.has_prompts and getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False  # that loss would depend on how answers are packed
     return config
 
 

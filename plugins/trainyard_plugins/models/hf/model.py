@@ -68,6 +68,8 @@ def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
         buffers=persistent_buffers(model),
         same_path_on_all_ranks=route in PACKED_ROUTES and runs_every_layer(model),
         blocks_run_whole=True,
+        attends_only=route in PACKED_ROUTES and not mixers_in_blocks(model),
+        for_generation=network.for_generation,
         attention_kernels=network.attention,
         model=model,
         warnings=warnings,
@@ -113,7 +115,7 @@ def _agreed_route(config: Any, source: TensorSource, plan: Plan, mesh: Mesh) -> 
     if mesh.world.rank == 0:
         routes = ROUTES[ROUTES.index(plan.route) :] if plan.route else ROUTES
         try:
-            route = Probe(build, plan.config.data.seq_len, mesh.device).fastest_route(routes)
+            route = Probe(build, plan.config.row_tokens, mesh.device).fastest_route(routes)
         except (ValueError, TypeError, AttributeError) as error:
             raise Refused(f"In transformers, model.path does not run on tokens alone: {first_line(error)}.") from error
         refusal = next(_layout_problems(config, build, route, plan, mesh), None)

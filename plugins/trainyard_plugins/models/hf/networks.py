@@ -1,6 +1,7 @@
 """How a transformers model is run on a packed batch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,7 @@ class PackedNetwork(nn.Module):
         super().__init__()
         self.context, self.state = context, StateReset(model, with_bounds)
         self.stage: Stage | None = None  # set once the model has been cut for a pipeline
+        self.own_attention = model.config._attn_implementation
         self.model, self.criterion, self.attention = model, criterion, install_attention(model)
         self.balancing_weight = balancing_weight(model)
         if self.balancing_weight:  # a hook collects the routers' logits, and the compiler cannot follow it
@@ -64,6 +66,17 @@ class PackedNetwork(nn.Module):
                 if name.endswith(".experts"):
                     module.stays_eager = True
         fuse_gelu(model)
+
+    @contextmanager
+    def for_generation(self) -> Iterator[Any]:
+        """Gives the model back its own attention, mixers and output layer."""
+        head, self.state.separation = vars(self.model.get_output_embeddings()), None
+        ours = head.pop("forward", None)
+        self.model.set_attn_implementation(self.own_attention)
+        yield self.model
+        install_attention(self.model)
+        if ours:
+            head["forward"] = ours
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
         tokens = self.criterion.objective.inputs(batch)
@@ -135,6 +148,9 @@ class UnpackedNetwork(nn.Module):
         super().__init__()
         self.model, self.criterion, self.in_step, self.pads = model, criterion, in_step, pads
         self.attention, self.balancing_weight = keep_own_attention(model), balancing_weight(model)
+
+    def for_generation(self) -> AbstractContextManager[Any]:
+        return nullcontext(self.model)
 
     def forward(self, batch: Batch, incoming: Tensor | None, loss_weight: float) -> Output:
         tokens, needed = self.criterion.objective.inputs(batch), self.criterion.objective.needed_tokens(on_host(batch))

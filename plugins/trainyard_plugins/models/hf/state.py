@@ -90,7 +90,7 @@ def _rows_of(places: Tensor, tokens: Tensor) -> Tensor:
 
 
 class StateReset:
-    """Changes a model's mixers in place. Set `separation` before each forward pass."""
+    """Changes a model's mixers in place. Set `separation` before each forward pass, unless no row is packed."""
 
     def __init__(self, model: Any, with_bounds: Collection[str] = ()) -> None:
         """`with_bounds` names the classes of mixers whose kernels take the documents' bounds."""
@@ -115,8 +115,12 @@ class StateReset:
         return forward(*args, **kwargs)
 
 
-def _run_mixer(forward: Callable[..., Any], at_once: bool, *args: Any, separation: Separation, **kwargs: Any) -> Any:
+def _run_mixer(
+    forward: Callable[..., Any], at_once: bool, *args: Any, separation: Separation | None, **kwargs: Any
+) -> Any:
     """A mixer needs no mask: its rows are padded on the right, which it does not see."""
+    if separation is None:
+        return forward(*args, **kwargs)
     names = inspect.signature(forward).parameters
     given = dict(zip(names, args, strict=False)) | {name: value for name, value in kwargs.items() if name in names}
     arguments = {name: None if name.endswith("mask") else value for name, value in given.items()}

@@ -2,7 +2,7 @@ from typing import Any
 
 from trainyard.errors import Refused
 from trainyard_plugins.base.callback import Callback
-from trainyard_plugins.training.sampling import Sampler
+from trainyard_plugins.training.sampling import SampleAnswers
 from trainyard_plugins.training.trainer import Trainer
 
 
@@ -11,7 +11,7 @@ class Evaluation(Callback):
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.settings = trainer, trainer.plan.config.train
-        self.sampler = Sampler(trainer) if self.settings.sample_prompts else None
+        self.samples = SampleAnswers(trainer) if self.settings.sample_prompts else None
         if self.settings.patience and not trainer.samples.held_out:
             raise Refused("train.patience needs held-out data. Give your dataset the attribute held_out, or unset it.")
 
@@ -26,5 +26,5 @@ class Evaluation(Callback):
                 trainer.early_stopping.add(record["eval_loss"])
             if trainer.is_out_of_patience:
                 record["stopped_early"] = True
-        if self.sampler:
-            record["samples"] = self.sampler.answers()
+        if self.samples:
+            record["samples"] = self.samples.answers()

@@ -22,7 +22,7 @@ TIMED_STEPS = 20  # after which a run says how it compares with its estimate
 
 def step_flops(plan: Plan) -> float | None:
     """Returns those of forward and backward over a full batch, with dense attention and without recomputation."""
-    if (shape := plan.shape) is None or plan.trims_padding:
+    if (shape := plan.shape) is None or plan.trims_padding or plan.config.data.has_prompts:
         return None
     block = shape.attention_parameters + shape.experts_per_token * shape.mlp_parameters
     weights = shape.layers * block + shape.embedding_parameters

@@ -43,7 +43,7 @@ def pair_of(fields: Any, notices: Notices) -> TextPair | ChatPair | None:
         return None
     if sides[0] == sides[1]:
         notices.append((Notice.EQUAL_SIDES, ""))
-    prompt = _structured(fields.get("prompt"))
+    prompt = structured(fields.get("prompt"))
     if fields[IS_CHAT]:
         return _chat_pair(fields, prompt, sides, notices)
     notices.append((Notice.TEXT_PAIR, ""))
@@ -54,13 +54,13 @@ def pair_of(fields: Any, notices: Notices) -> TextPair | ChatPair | None:
 
 def is_for_a_template(fields: dict[str, Any], prompt_names: tuple[str, ...]) -> bool:
     is_question = any(name in PROMPT_FIELDS and name != "prompt" for name in prompt_names[:1])
-    parts = (_structured(fields.get(role)) for role in ("prompt", "chosen", "rejected"))
+    parts = (structured(fields.get(role)) for role in ("prompt", "chosen", "rejected"))
     has_messages = not all(isinstance(part, str | None) for part in parts)
     return is_question or has_messages or any(_is_filled(fields.get(role)) for role in _CHAT_ROLES)
 
 
 def is_whole_conversation(side: Any) -> bool:
-    turns = as_turns(_structured(side))
+    turns = as_turns(structured(side))
     return bool(turns and speaks_first(turns))
 
 
@@ -74,7 +74,7 @@ def _is_filled(value: Any) -> bool:
     return value not in (None, "", [], {})
 
 
-def _structured(value: Any) -> Any:
+def structured(value: Any) -> Any:
     """A table's cell holds messages as JSON text. An answer that happens to be JSON stays text."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
@@ -85,7 +85,7 @@ def _structured(value: Any) -> Any:
 
 
 def _side(fields: dict[str, Any], role: str) -> Any:
-    side = _structured(fields[role])
+    side = structured(fields[role])
     if side is None:
         raise BadRecord(f"this pair has no {role} answer: it is null or NaN. Add it, or remove the record.")
     if not isinstance(side, str | list | dict):

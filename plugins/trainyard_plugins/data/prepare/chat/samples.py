@@ -106,6 +106,15 @@ class SampleMaker:
 
         return [Sample(text[:at] + text[at + len(_STAND_IN) :], moved(learned), moved(inputs))]
 
+    def prompt_text(self, given: Conversation, notices: Notices) -> str:
+        """Renders up to where the answer begins. A stand-in for it shows what the template drops, and what ends it."""
+        answer = {"role": "assistant", "content": _STAND_IN}
+        answered = given._replace(messages=[*given.messages, answer], learned={len(given.messages)})
+        conversation, whole = self._in_a_form_that_fits(answered)
+        notices += self._about_the_record(conversation, whole)
+        self._stops.update(turn.stop for turn in whole.turns[-1:] if turn.stop and self._special.is_token(turn.stop))
+        return self._template.render(conversation.messages[:-1], conversation.arguments, prompt=True)
+
     def stop_tokens(self) -> list[int]:
         """Returns the tokens that ended the turns so far, but for any that also ends the reasoning within a turn."""
         stops = set(self._stops)

@@ -12,6 +12,8 @@ BATCH_ROWS = 256
 
 
 def used_columns(source: Path, names: Sequence[str], data: Data) -> list[str]:
+    if data.has_prompts:  # the rewards may read any
+        return list(names)
     columns = [name for name in names if plain_name(name) in useful_fields(data)]
     if not columns:
         raise Refused(f"{source}: {lacks_field(names, data)}")

@@ -1,3 +1,5 @@
+from contextlib import AbstractContextManager, nullcontext
+
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
@@ -15,6 +17,9 @@ class ZeroAdapter(RankState):
 
     def end_backward(self) -> None:
         """Called after a step's last backward pass."""
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def local_gradient(self, parameter: nn.Parameter) -> Tensor:
         """Returns what backward has accumulated on this rank, before the reduction. Only pipelines ask."""

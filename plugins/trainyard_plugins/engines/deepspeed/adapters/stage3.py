@@ -1,5 +1,7 @@
 """Stage 3: each rank owns one slice of every parameter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -88,6 +90,17 @@ class Stage3Adapter(ZeroAdapter):
         self.synchronize()  # offloaded gradients may still be on their way to the host
         for part in gradients.split(self.zero.reduce_bucket_size):
             part.copy_(replicas.sum_(part.to(device, non_blocking=True).div_(replicas.size)), non_blocking=True)
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """DeepSpeed releases no parameter that some module still uses, so each gets a user that is no module."""
+        parameters = list(self.zero.module.parameters())
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.add(None)
+        yield
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.discard(None)
+        self.distribute()
 
     def gradients(self) -> list[Tensor]:
         return self._gradients

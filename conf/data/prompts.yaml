@@ -1,0 +1,2 @@
+# Set data.path.
+kind: prompts

@@ -1,0 +1,2 @@
+# Set task.teacher. With data=prompts the student learns on its own answers.
+kind: distill

@@ -1,0 +1,2 @@
+# Use it with data=prompts, and set task.rewards.
+kind: grpo
