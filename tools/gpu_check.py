@@ -40,11 +40,12 @@ def list_checks(device: str, has_several: bool) -> list[Check]:
         )
 
     checks = [
-        tests("defaults", 130, "-v", "tests/engines/test_defaults_on_gpu.py"),
-        tests("kernels", 90, "-v", "tests/models/test_kernels_on_gpu.py"),
-        tests("optimizer", 75, "-q", *kernels),
-        tests("training", 170, "-v", "tests/engines/test_on_gpu.py"),
-        tests("memory-and-waits", 75, "-v", "-rA", "tests/engines/test_costs_on_gpu.py"),
+        tests("defaults", 120, "-v", "tests/engines/test_defaults_on_gpu.py"),
+        tests("tasks", 60, "-v", "tests/engines/test_tasks_on_gpu.py"),
+        tests("kernels", 80, "-v", "tests/models/test_kernels_on_gpu.py"),
+        tests("optimizer", 65, "-q", *kernels),
+        tests("training", 150, "-v", "tests/engines/test_on_gpu.py"),
+        tests("memory-and-waits", 65, "-v", "-rA", "tests/engines/test_costs_on_gpu.py"),
     ]
     if has_several:
         checks.append(tests("several-gpus", 240, "-v", "tests/engines/test_on_several_gpus.py"))

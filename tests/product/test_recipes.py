@@ -10,7 +10,7 @@ from trainyard.config.tree import BUILT_IN
 from trainyard.plan.data import SAMPLE
 
 RECIPES = sorted(path.stem for path in (BUILT_IN / "experiment").glob("*.yaml"))
-NEEDS_THE_HUB = {"laptop_finetune", "dpo", "qlora_24gb"}
+NEEDS_THE_HUB = {"laptop_finetune", "dpo", "qlora_24gb", "grpo", "distill"}
 # verify keeps tp as it is, and each rank is a process.
 FEWER_RANKS = {
     "llama3_70b_64gpu": ["parallel.tp=2", "parallel.pp=2", "check.waive=[device-memory]"],
@@ -24,6 +24,11 @@ def own_data(name, folder):
     """The sample text has no pairs, and does not fill one long sequence."""
     if name == "dpo":
         return [f"data.path={Path(__file__).parents[1] / 'support/pairs.jsonl'}"]
+    if name in ("grpo", "distill"):
+        (folder / "sums.jsonl").write_text(
+            "".join(f'{{"question": "{n}+1?", "answer": "{n + 1}"}}\n' for n in range(8))
+        )
+        return [f"data.path={folder / 'sums.jsonl'}"]
     if name != "llama3_8b_128k":
         return []
     (folder / "long.txt").write_text(SAMPLE.read_text() * 20)

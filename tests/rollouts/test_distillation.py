@@ -123,7 +123,7 @@ def test_a_resume_refuses_a_teacher_whose_weights_have_changed(llama, tmp_path):
     on_ranks(1, hf_runs.train_on_rank, plan)
 
     moved = teacher.rename(tmp_path / "moved")
-    assert check(f"task.teacher={moved}", config_dirs=[tmp_path / "run"]).errors == []
+    assert check(f"task.teacher={moved}", config_dir=tmp_path / "run").errors == []
     save_model(moved, initializer_range=0.1)
-    report = check(f"task.teacher={moved}", config_dirs=[tmp_path / "run"])
+    report = check(f"task.teacher={moved}", config_dir=tmp_path / "run")
     assert "task.teacher had another value" in found(report, "resume-matches").message

@@ -11,26 +11,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import rewards
-from tests.support.commands import metrics
 from tests.support.hf_models import save_model
 from tests.support.ranks import RankFailed, on_ranks
 from tests.support.rollouts import (
     GRPO,
-    LR,
     PROMPTS,
     REWARDS,
     completions_of,
+    launch,
     rollout_plan,
     steps_on_rank,
     train,
     trainer_with_short_answers,
     write_prompts,
 )
-from trainyard.launch.start import write_plan
-from trainyard.runs.folder import RunFolder
 from trainyard_plugins.state.live_weights import LiveWeights
-from trainyard_plugins.training import job
-from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import compare
 from trainyard_plugins.verification.verdict import plan_faults
 
@@ -67,7 +62,10 @@ def scored_by_trl(trainer, groups):
         (f"task.loss=dapo {TWICE}", TWICE_IN_TRL),
         (f"task.loss=grpo task.beta=0.3 {TWICE}", {"loss_type": "grpo", "beta": 0.3, **TWICE_IN_TRL}),
         (f"task.loss=dr_grpo {TWICE}", {"loss_type": "dr_grpo", "scale_rewards": "none", **TWICE_IN_TRL}),
-        (f"task.loss=gspo {TWICE}", {"loss_type": "grpo", "importance_sampling_level": "sequence", **TWICE_IN_TRL}),
+        (
+            "task.loss=gspo rollout.updates=2 task.epsilon=0.3 optimizer.lr=0.05",
+            {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.3},
+        ),
         (
             "task.loss=cispo rollout.updates=2 task.ratio_cap=1.05",
             {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05},
@@ -75,7 +73,7 @@ def scored_by_trl(trainer, groups):
     ],
 )
 def test_each_loss_and_its_gradient_are_trls(llama, prompts, tmp_path, keys, options):
-    functions, weights = [rewards.for_odd_numbers], [2.0]
+    functions, weights = [rewards.for_most], [2.0]
     if "beta" in options:  # without it, groups with no signal are left out of the passes
         functions, weights = [*functions, rewards.varied], [2.0, 0.5]
     named = ",".join(f"{REWARDS}:{function.__name__}" for function in functions)
@@ -90,7 +88,7 @@ def test_each_loss_and_its_gradient_are_trls(llama, prompts, tmp_path, keys, opt
             inputs = scored_by_trl(trainer, groups)
         loss = trainer._compute_loss(trainer.model, inputs)
         theirs = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(parameters.values()))])
-        ours = torch.cat([(parameter - after[name]).flatten() / LR for name, parameter in parameters.items()])
+        ours = torch.cat([(parameter - after[name]).flatten() / record["lr"] for name, parameter in parameters.items()])
         assert record["loss"] == pytest.approx(loss.item(), abs=1e-5)
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
         trainer.model.load_state_dict(after)
@@ -191,35 +189,12 @@ def with_stale_sampler(plan):
 
 
 def test_a_sampler_with_the_last_steps_weights_is_caught_in_that_step(llama, prompts):
-    plan = rollout_plan(1, *GRPO, prompts, "model=llama", f"model.path={llama}", "optimizer.lr=2e-3")
+    plan = rollout_plan(1, *GRPO, prompts, "model=llama", f"model.path={llama}", "optimizer.lr=1e-4")
 
     steps_done, message = on_ranks(1, with_stale_sampler, plan)[0]
 
     assert steps_done == 1
     assert "The sampler is not the model that trains" in message
-
-
-def run_job(plan, dies_in=None):
-    """The step `dies_in` fails once it has sampled, as if the run had been killed there."""
-    honest = Trainer._update
-
-    def update(trainer, step, stop):
-        result = honest(trainer, step, stop)
-        assert step != dies_in, "killed"
-        return result
-
-    with mock.patch.object(Trainer, "_update", update):
-        try:
-            job.train(plan, RunFolder(plan.config.run.dir), bool)
-        except AssertionError:
-            assert dies_in
-
-
-def launch(ranks, folder, *overrides, dies_in=None):
-    plan = rollout_plan(ranks, *GRPO, f"run.dir={folder}", *overrides)
-    write_plan(plan, RunFolder(folder))
-    on_ranks(ranks, run_job, plan, dies_in)
-    return metrics(folder)
 
 
 def test_a_run_that_dies_between_two_updates_of_a_batch_ends_as_an_unbroken_one(llama, prompts, tmp_path, cli):

@@ -9,6 +9,7 @@ from tests.resolver.asking import H100S, check, found, rules
 from tests.support.plans import plan_for
 from tests.support.rollouts import GRPO, write_prompts
 from trainyard.errors import Refused
+from trainyard.resolver.render import report_text
 from trainyard.sweeps.metric import with_metric
 from trainyard_plugins.data.corpus import Corpus
 from trainyard_plugins.data.tokenizers import ByteTokenizer
@@ -88,16 +89,16 @@ def test_a_record_without_a_prompt_is_named(tmp_path):
         ("task.rewards=[exact_mach]", "rewards", "task.rewards=[exact_match]"),
         ("task.loss=sigmoid", "task-loss", "~task.loss"),
         ("data=chat", "task-fits-prompts", "data=prompts"),
-        ("model.context=64 rollout.max_tokens=60", "prompt-length", None),
+        ("model.context=64 rollout.max_tokens=60 data.seq_len=32", "prompt-length", None),
         ("task.rewards=[pattern] task.pattern='('", "rewards", None),
         ("task.rewards=[]", "rewards", None),
         ("task.reward_weights=[1,2]", "rewards", None),
         ("task=causal_lm", "task-fits-prompts", "task=grpo"),
-        ("rollout.server=localhost:8000", "rollout-server", "rollout.server=http://localhost:8000"),
+        ("rollout.server=localhost:8000", "rollout-server", "rollout.server='http://localhost:8000'"),
     ],
 )
 def test_what_cannot_run_is_refused(prompts, keys, rule, fix):
-    report = check("data=prompts", *GRPO, prompts, *keys.split(), prepare=True)
+    report = check("data=prompts", *GRPO, prompts, *keys.split())
 
     assert rule in rules(report.errors)
     assert fix is None or fix in found(report, rule).fix
@@ -112,9 +113,10 @@ def test_the_completion_takes_what_the_context_leaves(prompts):
 def test_a_large_model_gets_a_layout_that_samples_with_room_for_its_cache(prompts, machine):
     report = check(f"model=llama3_8b data=prompts {H100S} batch.global_size=64 rollout.max_tokens=4096", *GRPO, prompts)
 
-    plan, text = report.plan, str(report)
-    assert (plan.parallel.dp, plan.sampling_rows) == (8, 31)
-    assert "31 completions at once, in at most 19." in text
+    plan, text = report.plan, report_text(report, [])
+    each = 2 * 32 * 8 * 128 * 2 * plan.config.row_tokens  # keys and values, layers, heads, their width, bytes
+    assert (plan.parallel.dp, plan.sampling_rows) == (8, 39)
+    assert f"39 completions at once, in at most {39 * each / 2**30:.1f} GiB" in text
     assert "to sample, if every completion has its full length" in text
 
 

@@ -12,9 +12,9 @@ def varied(completion_ids, **_):
     return [zlib.crc32(bytes(token % 256 for token in ids)) % 5 / 4 for ids in completion_ids]
 
 
-def for_odd_numbers(completions, number, **_):
-    """Even records get no signal from it, and an empty completion no reward at all."""
-    return [None if not text else float(len(text) % 3 * (n % 2)) for text, n in zip(completions, number, strict=True)]
+def for_most(completion_ids, number, **_):
+    """Each third record gets no signal from it, and a completion of one token no reward at all."""
+    return [float(sum(ids) % 3 * (n % 3)) if ids[1:] else None for ids, n in zip(completion_ids, number, strict=True)]
 
 
 def low_bytes(completion_ids):

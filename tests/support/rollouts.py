@@ -2,11 +2,16 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed as dist
 
+from tests.support.commands import metrics
 from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
+from trainyard.launch.start import write_plan
+from trainyard.runs.folder import RunFolder
+from trainyard_plugins.training import job
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import gather_weights
 
@@ -54,3 +59,26 @@ def train(ranks, *overrides):
 
 def completions_of(steps):
     return [[group.completions for group in groups] for _, groups, _ in steps]
+
+
+def run_job(plan, dies_in=None):
+    """The step `dies_in` fails once it has sampled, as if the run had been killed there."""
+    honest = Trainer._update
+
+    def update(trainer, step, stop):
+        result = honest(trainer, step, stop)
+        assert step != dies_in, "killed"
+        return result
+
+    with mock.patch.object(Trainer, "_update", update):
+        try:
+            job.train(plan, RunFolder(plan.config.run.dir), bool)
+        except AssertionError:
+            assert dies_in
+
+
+def launch(ranks, folder, *overrides, dies_in=None):
+    plan = rollout_plan(ranks, *GRPO, f"run.dir={folder}", *overrides)
+    write_plan(plan, RunFolder(folder))
+    on_ranks(ranks, run_job, plan, dies_in)
+    return metrics(folder)

@@ -7,7 +7,7 @@ from trainyard.errors import RunFailed
 from trainyard.plan import Plan
 
 # Of a token, on average. Rounding alone gives about a quarter of these, or less.
-LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.15}
+LIMITS = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.15}
 MOST_CORRECTION = 3.0  # of a token's weight
 
 
@@ -32,7 +32,8 @@ def checked_gap(plan: Plan, total: float, tokens: float) -> float:
     if plan.config.rollout.server:
         cause = (
             "The server has other weights, or other settings. It must serve model.path in the run's precision, not "
-            "quantised, with --logprobs-mode processed_logprobs, and for no other run."
+            "quantised, with --logprobs-mode processed_logprobs, and for this run alone. Restart it after a run that "
+            "has sent it whole weights."
         )
     raise RunFailed(
         f"The sampler is not the model that trains: their log-probabilities differ by {gap:.3g} a token, and rounding "

@@ -31,7 +31,7 @@ def with_completion_length(draft: Draft) -> Draft:
     if not draft.config.data.has_prompts:
         return draft
     usual, context, lengths = draft.config.rollout.max_tokens, draft.context_length, draft.facts.data.lengths
-    longest = min(draft.config.data.seq_len, lengths.whole[-1] if lengths and lengths.whole else 0)
+    longest = min(draft.config.data.seq_len, lengths.whole[-1] if lengths and lengths.whole else 1)
     if context and context - longest < usual:
         left = max(context - longest, FEWEST_TOKENS)
         return with_choices(draft, {"rollout.max_tokens": left}, "what the model's context leaves")

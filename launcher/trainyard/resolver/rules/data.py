@@ -287,9 +287,11 @@ def overlong_records(draft: Draft) -> Iterator[Problem]:
     among = f"{records + split_off:,} samples" if split_off else f"{records:,} records"
     start = f"{overlong:,} of {among} are longer than a sequence"
     longest, context = max(counts.longest for counts in sources) - 1, draft.context_length or math.inf
+    context -= draft.config.row_tokens - data.seq_len  # which a completion takes
     holds = f"data.seq_len={longest} would hold the longest."
     if longest > context:
-        holds = f"The longest has {longest:,} tokens, and the model's context {context:,}."
+        holds = f"The longest has {longest:,} tokens, and the model's context {context:,}"
+        holds += " beside rollout.max_tokens." if data.has_prompts else "."
     if data.overlong == "refuse":
         first = next((f"; the first is at {counts.first_overlong}" for counts in sources if counts.first_overlong), "")
         cut = ", and data.overlong=cut learns their beginnings, which do not teach the model to stop"
