@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.support import commands, warm
-from tests.support.plans import ask_in_this_process
+from tests.support.plans import ask_about_images_in_this_process, ask_in_this_process
 from tests.support.ranks import close_pools
 from tests.support.scene import Scene
 from trainyard.cli import main
@@ -64,6 +64,7 @@ def survey_in_this_process(request, monkeypatch):
     """A new process takes seconds to import transformers, and many tests have a model of their own."""
     if not request.node.get_closest_marker("surveys_apart"):
         monkeypatch.setattr(survey, "ask_transformers", ask_in_this_process)
+        monkeypatch.setattr(survey, "ask_about_images", ask_about_images_in_this_process)
 
 
 @pytest.fixture

@@ -23,3 +23,9 @@ def ask_in_this_process(*question):
     from trainyard_plugins.models.hf.survey.answer import answer
 
     return answer(*question)
+
+
+def ask_about_images_in_this_process(*question):
+    from trainyard_plugins.models.hf.survey.images import answer
+
+    return answer(*question)

@@ -151,6 +151,8 @@ def _sample_lines(sample: dict[str, Any], colour: bool) -> Iterator[str]:
         size, counted = sum(run["tokens"] for run in runs), sum(run["tokens"] * run["counted"] for run in runs)
         label = f"pair {(number + 1) // 2}, {_SIDES[number % 2]}" if sample.get("has_pairs") else f"document {number}"
         yield f"--- sample {name}, {label}: {size} tokens, {counted} counted"
+        images = sample["images"][number - 1] if "images" in sample else []
+        yield from (f"    image {place}: {_harmless(image)}" for place, image in enumerate(images, 1))
         texts = [(_harmless(run["text"]), run["counted"]) for run in runs]
         yield "".join(text if counted else _masked(text, colour) for text, counted in texts)
     if sample["padding"]:
@@ -184,6 +186,8 @@ def _count_rows(shown: dict[str, Any], plan: Plan) -> Iterator[tuple[str, str]]:
     for number, source in enumerate(sources if len(sources) > 1 else (), 1):
         share, repeats = source["samples"] / shown["samples"], source["samples"] / source["rows"]
         yield f"source {number}", f"{share:.1%} of the samples: {source['rows']:,} sequences, each {repeats:.2f} times"
+    if plan.data and plan.data.images:
+        yield "images", f"{plan.data.images:,}"
     if held_out:
         yield "held out", f"{held_out['rows']:,} sequences, {held_out['counted_tokens']:,} counted tokens"
     if plan.data and plan.data.revision:

@@ -94,7 +94,7 @@ KEYS: dict[str, Key] = {entry.name: entry for entry in _index(Config, "")}
 # The keys that name what a run reads its model and its data from.
 INPUT_KEYS = (
     "data.path", "data.eval_path", "data.dataset", "data.tokenizer", "data.chat_template", "model.path",
-    "lora.init_from", "train.init_from", "task.teacher", "task.reward_model",
+    "lora.init_from", "train.init_from", "task.teacher", "task.reward_model", "data.image_folder",
 )  # fmt: skip
 CHOSEN_KEYS = tuple(name for name, entry in KEYS.items() if entry.info.is_chosen)
 CHOSEN_LAYOUT_KEYS = tuple(name for name in CHOSEN_KEYS if KEYS[name].info.role is LAYOUT)

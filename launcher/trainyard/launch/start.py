@@ -16,6 +16,7 @@ from trainyard.host.hub import hub_cache
 from trainyard.host.objects import ObjectStore, with_store_variables
 from trainyard.migrations import REFUSED_SINCE
 from trainyard.plan import Plan
+from trainyard.plan.image_files import forget_if_images_changed
 from trainyard.registry import load_plugin
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.choices.sequences import awaits_lengths
@@ -52,7 +53,10 @@ def _prepare(report: Report, checker: Checker, overrides: Sequence[str]) -> Repo
     if unseen := report.draft.facts.cluster.unseen:
         raise Refused(f"The files of {', '.join(unseen)} are not here. Run this on a machine that mounts the volume.")
     fetch_tokenizer(report.draft)
-    if _lacks_tokens(report):
+    if report.draft.prepared and report.draft.prepared.images and forget_if_images_changed(report.draft.facts.data):
+        checker.forget_facts()
+        report = checker.check(overrides)
+    if report.draft and _lacks_tokens(report):
         with _naming_changes(report.draft):
             report = _tokenise(report, checker, overrides)
     if report.ok and report.draft and report.draft.facts.launching:

@@ -22,6 +22,7 @@ from trainyard.plan.data_files import (
     list_files,
     other_splits,
     records_in_text,
+    shows_images,
     try_reading,
     walk,
 )
@@ -61,6 +62,9 @@ class PreparedData:
     held_out_digest: str | None = None
     stop_tokens: list[int] = field(default_factory=list, hash=False)  # those that end the assistant's turns
     pad_token: int | None = None  # for pairs: a reward is read at the last token that is not this one
+    images: int = 0  # in all rows, the held-out ones too
+    image_values: int = 0  # that the processor makes of the images of an average row
+    most_image_values: int = 0  # and of the fullest
     columns: list[str] = field(default_factory=list, hash=False)  # for prompts: those that any record has
     revision: str | None = None  # the commit of data.dataset on the hub; of several, joined by commas
     format: int = FORMAT_2
@@ -107,6 +111,7 @@ class Lengths:
     tokens: int  # of the training data
     whole: list[int]  # each data.seq_len that just holds a record which cannot be divided, in ascending order
     longest_text: int  # among the records that can
+    has_images: bool = False
 
 
 @dataclass(kw_only=True)
@@ -180,6 +185,7 @@ class DataFacts:
     most_tokens: int | None = None  # known for plain text only
     counts: tuple[RecordCounts, ...] = ()  # for each source, then for the held-out files; once prepared
     cache_problem: str | None = None
+    shows_images: bool = False  # the start of its first file does
     left_out: tuple[Path, ...] = ()  # files in the data's folders that this kind of data does not read
     other_splits: tuple[Path, ...] = ()  # and those that are named for validation or a test
     token_dtypes: dict[Path, str | None] = field(default_factory=dict)  # what each .bin file states
@@ -191,6 +197,12 @@ class DataFacts:
     @property
     def is_on_hub(self) -> bool:
         return bool(self.sources) and not (self.files or self.shards) and not all(self.source_bytes)
+
+    @property
+    def has_images(self) -> bool:
+        if self.prepared:
+            return self.prepared.images > 0
+        return self.lengths.has_images if self.lengths else self.shows_images
 
     def commit_of(self, source: int) -> str | None:
         commit = self.commit.split(",")[source] if self.commit else NO_COMMIT
@@ -287,6 +299,7 @@ def _gather(data: Data, tokenizer: str, tokenizer_folder: Path | None, own: Runs
         token_dtypes={file: stated_dtype(file) for file in bare_tokens},
         records_in_text=records_in_text((*files, *held_out)) if data.kind == "text" else None,
         likely_kind=likely_kind(str(files[0]), root) if files and data.kind in ("text", "chat") else None,
+        shows_images=bool(files) and data.kind in ("chat", "preference") and shows_images(files[0]),
         lengths_file=lengths_file,
         lengths=_read_lengths(lengths_file),
     )

@@ -22,6 +22,8 @@ _SAVED_BY_EDITORS = ("json", "jsonl", "csv", "tsv")  # which may add .txt to the
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _LEFT_BY_SYSTEMS = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 _MOST_LOOKED_AT = 20
+_AN_IMAGE = re.compile(rb'(?<!\\)"(images?"\s*:\s*\[?\s*"[^"]|type"\s*:\s*"image(_url)?")')
+_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _CORPUS_ENDINGS = (".txt", ".raw", ".tokens")
 _TELLING_FIELDS = {
     "preference": b"rejected",
@@ -142,6 +144,8 @@ def _files_in(path: Path, kind: str, cache: Path) -> Listing:
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return Listing(tuple(sorted(path.glob("data-*.arrow"))), ())  # save_to_disk wrote it. Others are caches
     files = _without_indices(sorted(walk(path, cache)))
+    if kind in ("chat", "preference"):  # whose records name their images
+        files = [file for file in files if file.suffix.lower() not in _IMAGE_ENDINGS]
     if kind == "text" and all(file_format(file) == "text" for file in files):
         return Listing(tuple(files), ())
     files = [file for file in files if file.stem.lower() not in _ABOUT_THE_DATA]
@@ -181,6 +185,12 @@ def likely_kind(entry: str, cache: Path) -> str | None:
         if re.search(rb'(?<!\\)"(%b)"\s*:' % names, start):
             return kind
     return None
+
+
+def shows_images(file: Path) -> bool:
+    """Lets the check speak of images before the records are read. It looks at plain JSON alone."""
+    with file.open("rb") as stream:
+        return file_format(file) in ("json", "jsonl") and bool(_AN_IMAGE.search(stream.read(1 << 16)))
 
 
 def file_stamps(files: Iterable[Path]) -> list[tuple[object, ...]]:

@@ -21,6 +21,19 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # an adapter's matrices, after it
 NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)  # a weight, the scale of each 64, and the scale of each 256 scales
 
 
+# In the config that a run builds its model from: model.train_vision, if the model is to have its tower.
+TRAINED_VISION = "trainyard_trained_vision"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSurvey:
+    """What a miniature shows of a model's way with images."""
+
+    problem: str | None = None
+    same_path: bool = True  # its modules are called in one order, whatever the images
+    miniature: dict[str, Any] | None = None  # a config that takes the model's own tokens and images
+
+
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     problem: str | None = None  # why it cannot train as a language model
@@ -43,6 +56,8 @@ class Survey:
     # The adapters of stacked experts, under PEFT's names: experts, inputs and outputs.
     stacked_layers: dict[str, list[int]] = field(default_factory=dict)
     expert_stacks: dict[str, int] = field(default_factory=dict)  # that can be kept in 4 bits, with their sizes
+    vision: dict[str, list[str]] = field(default_factory=dict)  # the modules of the projector, and of the tower
+    tower: dict[str, int] = field(default_factory=dict)  # its layers, hidden, parameters, and the values of a patch
     carries_state: bool = False  # some layers do, along the sequence
     # What an average block keeps for backward in fp32 and in bf16: bytes for each token, and for each pair of tokens.
     kept: dict[str, list[float]] = field(default_factory=dict)

@@ -32,12 +32,13 @@ def freezes(config: Config) -> bool:
 
 def has_frozen_weights(config: Config) -> bool:
     """Says whether a checkpoint leaves out weights that the run chose not to train."""
-    return config.lora.rank > 0 or freezes(config)
+    return config.lora.rank > 0 or freezes(config) or config.model.sees
 
 
 def had_frozen_weights(stored: Mapping[str, object]) -> bool:
     """Says the same of an earlier run, from the keys in its Plan."""
-    return any(map(stored.get, ("lora.rank", "model.freeze", "model.train_only")))
+    sees = stored.get("model.train_vision") is not None
+    return sees or any(map(stored.get, ("lora.rank", "model.freeze", "model.train_only")))
 
 
 def frozen_names(config: Config, names: Iterable[str], aliases: Aliases) -> set[str]:

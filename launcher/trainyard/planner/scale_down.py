@@ -47,7 +47,7 @@ def scale_down(draft: Draft, scratch: Path) -> tuple[list[str], list[str]]:
     _shrink_teacher(draft, scratch, changes, remarks)
     if shape and shape.parameters * shortest > MOST_PARAMETERS * SEQUENCE:  # longer rows leave time for less model
         _shrink_model(draft, degrees.pp, scratch, changes, remarks)
-    if draft.config.data.has_prompts:
+    if draft.config.data.has_prompts or draft.facts.data.has_images:  # whose sequences cannot be cut
         micro, accumulation = 1, min(micro * accumulation, 2)
     elif shape and shape.parameters * batch.global_size * draft.config.data.seq_len > MOST_WORK:
         micro, accumulation = 1, min(accumulation, max(2, degrees.pp))
@@ -132,6 +132,8 @@ def _shrink_model(draft: Draft, stages: int, scratch: Path, changes: dict[str, A
     else:
         if not shape.counted:
             config = _narrowed(draft.facts.model.config, layers, hidden, head_width)
+        elif draft.facts.image_survey and draft.facts.image_survey.miniature:
+            config, size = draft.facts.image_survey.miniature, "a miniature of its family"
         elif survey and survey.miniature:
             config, size = survey.miniature, "a miniature of its family"
         else:

@@ -5,6 +5,10 @@ from torch import Tensor
 
 IGNORED = -100  # the label of a token that does not count
 Batch = dict[str, Tensor]
+# The fields about images have no rows. PIXELS and MARKED go before one of the model's arguments: for the pixels of
+# all documents, and for the tokens at which that argument is 1. FILLER has the tokens of an image that is in no row.
+OF_IMAGES = "images/"
+PIXELS, MARKED, FILLER, IMAGE_SAMPLES = (OF_IMAGES + name for name in ("pixels/", "marked/", "filler", "samples"))
 
 
 class DeviceBatch(Batch):

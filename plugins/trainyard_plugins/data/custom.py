@@ -65,6 +65,10 @@ def load_samples(plan: Plan) -> Samples:
     plugin: Any = load_plugin("datasets", asked.kind, asked._target_)
     if Samples in getattr(plugin, "__mro__", ()):
         samples = plugin(plan)
+        if asked.is_built_in and plan.data and plan.data.images:
+            from trainyard_plugins.data.images.loading import WithImages  # transformers is an extra
+
+            samples = WithImages(samples, plan)
         is_pairs = asked.is_built_in and asked.kind == "preference"
         return PairRows(samples, plan.data.pad_token) if is_pairs and plan.data else samples
     return DatasetSamples(

@@ -1,6 +1,6 @@
 """The cache's rows, as batches of preference pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ class PairRows(Samples):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def expect(self, indices: Iterable[int]) -> None:
+        self.rows.expect(indices)
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         """`sides` numbers the documents of each row, from 0, and is -1 in the padding. Even ones are chosen.

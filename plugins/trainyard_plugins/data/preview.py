@@ -1,5 +1,6 @@
 """Describes prepared data in plain values: its counts, and some samples as text."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +15,12 @@ from trainyard.plan.data import SUMMARY, RecordCounts, shown_schemas
 from trainyard.runs.skips import batch_number
 from trainyard.storage import read_json
 from trainyard_plugins.data.corpus import Corpus
+from trainyard_plugins.data.notes import WHERE
 from trainyard_plugins.data.order import Order
 from trainyard_plugins.data.rows import COUNTED, PADDING, STARTS, TOKEN, Rows
 from trainyard_plugins.data.tokenizers import Tokenizer, load_tokenizer
+
+_REPEATED = re.compile(r"([<\[][^<>\[\]]+[>\]])\1{2,}")  # the tokens of an image
 
 
 def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
@@ -52,7 +56,7 @@ def preview(plan: Plan, samples: int, held_out: bool) -> dict[str, Any]:
         "held_out": splits.get("held_out"),
         "sources": sources,
         "schemas": shown_schemas(RecordCounts(**counts) for counts in summary["counts"]),
-        "preview": [{"row": index, **_sample(rows.read([index])[0], tokenizer, plan)} for index in indices],
+        "preview": [{"row": index, **_sample(rows, index, tokenizer, plan)} for index in indices],
     }
 
 
@@ -67,7 +71,7 @@ def preview_step(plan: Plan, step: int, skipped: Sequence[int]) -> dict[str, Any
         for index in (index for number in numbers for index in order.batch(number)):
             row = corpus.row_of(index)
             place = {"sample": index, "row": row, "source": corpus.source_of(index) + 1}
-            samples.append(place | _sample(corpus.read([row])[0], tokenizer, plan))
+            samples.append(place | _sample(corpus, row, tokenizer, plan))
         return samples
 
     number = batch_number(step - 1, skipped)
@@ -79,10 +83,18 @@ def preview_step(plan: Plan, step: int, skipped: Sequence[int]) -> dict[str, Any
     }
 
 
-def _sample(words: np.ndarray, tokenizer: Tokenizer, plan: Plan) -> dict[str, Any]:
+def _sample(rows: Rows, row: int, tokenizer: Tokenizer, plan: Plan) -> dict[str, Any]:
+    words = rows.read([row])[0]
     real = words[(words & PADDING) == 0]
     documents = [part for part in np.split(real, np.flatnonzero(real & STARTS)) if len(part)]
-    shown = {"documents": [_runs(part, tokenizer) for part in documents], "padding": len(words) - len(real)}
+    shown: dict[str, Any] = {
+        "documents": [_runs(part, tokenizer) for part in documents],
+        "padding": len(words) - len(real),
+    }
+    if plan.data and plan.data.images and (note := rows.parts[0].note(row)):
+        shown["images"] = [[one.get("path", f"in {one['place']}") for one in some] for some in note[WHERE]]
+        for run in (run for runs in shown["documents"] for run in runs if not run["counted"]):
+            run["text"] = _REPEATED.sub(lambda found: f"{found[1]}*{len(found[0]) // len(found[1])}", run["text"])
     return shown | {"has_pairs": True} if plan.config.data.kind == "preference" else shown
 
 

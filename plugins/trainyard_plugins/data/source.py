@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainyard.plan import Plan
 from trainyard.runs.skips import batch_number
-from trainyard_plugins.base.batch import IGNORED, Batch, pinned
+from trainyard_plugins.base.batch import IGNORED, OF_IMAGES, Batch, pinned
 from trainyard_plugins.base.generation import Sampler
 from trainyard_plugins.base.mesh import Mesh
 from trainyard_plugins.base.seeds import derive_seed
@@ -130,7 +130,8 @@ class BatchSource:
         if any((row[start:] != IGNORED).any() for row, start in zip(labels, last_starts, strict=True)):
             return batch
         width = (max(last_starts) // unit + 1) * unit
-        return {name: tensor[:, :width].contiguous() if tensor.ndim == 2 else tensor for name, tensor in batch.items()}
+        rows = [name for name, tensor in batch.items() if tensor.ndim == 2 and not name.startswith(OF_IMAGES)]
+        return batch | {name: batch[name][:, :width].contiguous() for name in rows}
 
     def _read(self, steps_done: int) -> list[tuple[Batch, list[int]]]:
         seed, number, read = self.plan.config.train.seed, batch_number(steps_done, self.skipped), []

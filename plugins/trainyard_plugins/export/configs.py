@@ -11,6 +11,8 @@ from trainyard.config.yaml_file import read_text
 from trainyard.host.downloads import SERVING_FILES
 from trainyard.host.hub import tokenizer_name
 from trainyard.plan import Plan
+from trainyard.plan.survey import TRAINED_VISION
+from trainyard_plugins.data.images.processor import Processor
 from trainyard_plugins.export.sources import Sources
 from trainyard_plugins.export.tokenizer import stop_token_ids
 from trainyard_plugins.models.hf.architecture import experts_options
@@ -60,6 +62,7 @@ def write_config(
     else:
         settings = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
         settings |= _in_earlier_form(settings)
+    settings.pop(TRAINED_VISION, None)
     text_config = model.config.get_text_config()
     text = settings.get("text_config") or settings
     for part in (settings, text):
@@ -99,7 +102,19 @@ def write_generation_config(plan: Plan, sources: Sources, config: Any, tokenizer
     _write(folder / GENERATION_CONFIG, settings, published)
 
 
-def copy_serving_files(sources: Sources, folder: Path) -> None:
+def copy_serving_files(plan: Plan, sources: Sources, folder: Path) -> None:
     for name in SERVING_FILES:
         if published := sources.model_file(name):
             shutil.copyfile(published, folder / name)
+    if plan.data and plan.data.images and plan.config.data.max_pixels:
+        _bound_images(folder, plan.config.data.max_pixels)
+
+
+def _bound_images(folder: Path, max_pixels: int) -> None:
+    """The export sees images as the run did, where its processor has a setting for that."""
+    changes = Processor(str(folder), max_pixels).changes
+    for file in filter(Path.is_file, (folder / "preprocessor_config.json", folder / "processor_config.json")):
+        settings = json.loads(read_text(file))
+        own = settings if file.name.startswith("pre") else settings.get("image_processor", {})
+        own |= changes | {name: min(own[name], max_pixels) for name in ("min_pixels", "max_pixels") if own.get(name)}
+        _write(file, settings, None)

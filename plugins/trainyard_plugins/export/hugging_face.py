@@ -69,7 +69,7 @@ def write_model(
     write_config(
         plan, sources, model, keeps_config, tokenizer, str(DTYPES[converted.dtype]).removeprefix("torch."), folder
     )
-    copy_serving_files(sources, folder)
+    copy_serving_files(plan, sources, folder)
     return model.num_parameters()
 
 

@@ -23,6 +23,7 @@ from trainyard_plugins.objectives.tasks import load_objective
 from trainyard_plugins.training.unsplit import unsplit_model
 from trainyard_plugins.verification.plain_decoder import PlainDecoder
 from trainyard_plugins.verification.plain_fp8 import convert_plainly, plain_product
+from trainyard_plugins.verification.plain_images import PlainImages
 from trainyard_plugins.verification.plain_pairs import PlainPairs
 from trainyard_plugins.verification.plain_rollouts import PlainDistillation, PlainPolicy
 
@@ -155,6 +156,8 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
     if plan.config.model.quantize != "none":
         _round_frozen(model, plan.config.model.quantize, plan.quantizes_experts)
 
+    seen = PlainImages(plan)
+
     def balancing(result: Any) -> Any:
         imbalance = getattr(result, "aux_loss", None)
         return 0.0 if imbalance is None else imbalance * model.config.get_text_config().router_aux_loss_coef
@@ -164,9 +167,9 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
         is_real = pad_sequence([torch.ones_like(document) for document in documents], batch_first=True)
         return balancing(model(input_ids=rows, attention_mask=is_real, use_cache=False))
 
-    def run_alone(document: Tensor) -> Any:
+    def run_alone(document: Tensor, images: Sequence[Any]) -> Any:
         if not plan.config.task.has_score_head:
-            return model(input_ids=document[None], use_cache=False)
+            return model(input_ids=document[None], use_cache=False, **seen.arguments(document, images))
         if not loss.pairs:  # the user's objective may read any token's score
             return SimpleNamespace(logits=model.score(model.base_model(input_ids=document[None], use_cache=False)[0]))
         # The classifier finds the token to score by itself. Its one score stands at every place.
@@ -178,7 +181,7 @@ def _hugging_face(plan: Plan, start: Mapping[str, Tensor], loss: PlainLoss) -> P
         tokens, needed = loss.inputs(batch), loss.needed(batch).flatten()
         cuts = (_positions(batch, tokens).flatten() == 0).nonzero().flatten()[1:].tolist()
         documents, counts = tokens.flatten().tensor_split(cuts), [part.sum() for part in needed.tensor_split(cuts)]
-        results = list(map(run_alone, documents))
+        results = list(map(run_alone, documents, seen.of_documents(batch, len(documents))))
         logits = torch.cat([result.logits[0] for result in results]).unflatten(0, tokens.shape)
         if plan.route in PACKED_ROUTES and getattr(results[0], "aux_loss", None) is not None:
             ends = [*cuts, tokens.numel()]  # a row's last document is padding, unless it has something to learn

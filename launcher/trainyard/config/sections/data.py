@@ -14,6 +14,7 @@ def _kinds(*kinds: str) -> Needs:
 BUILT_IN = Needs("one of the built-in kinds of data", lambda c: c.data.is_built_in)
 FROM_FILES = _kinds("text", "chat", "tokens", "preference", "prompts")
 TEMPLATED = _kinds("chat", "preference", "prompts")
+WITH_IMAGES = _kinds("chat", "preference")
 PACKABLE = _kinds("text", "chat", "tokens", "preference")
 MIXED = Needs("a list in data.path or data.dataset", lambda c: FROM_FILES.holds(c) and len(c.data.entries) > 1)
 STREAMED_TEXT = Needs("data=text, packed", lambda c: c.data.kind == "text" and c.data.may_stream)
@@ -25,7 +26,7 @@ DATASET = Needs("data.dataset", lambda c: FROM_FILES.holds(c) and c.data.dataset
 OWN_CLASS = Needs("data._target_ or an installed kind of data", lambda c: not c.data.is_built_in)
 # What a file may hold that preparation cannot pass on to the model.
 Missing = Literal["reasoning", "tools", "answers", "inputs", "marks", "roles", "fields", "files", "quotes"]
-_OF_A_CHAT = ("prompt", "input", "system", "history", "tools", "unused")
+_OF_A_CHAT = ("prompt", "input", "system", "history", "tools", "images", "unused")
 FIELD_ROLES = {
     "text": ("text", "unused"),
     "tokens": ("tokens", "unused"),
@@ -149,6 +150,16 @@ class Data:
     )
     split_turns: bool = key(
         True, "A sample for each assistant turn that the template would otherwise rewrite.", LEARNING, _kinds("chat")
+    )
+    max_pixels: int | None = key(
+        None,
+        "The most pixels that the model gets of an image. Unset: the processor's own.",
+        LEARNING,
+        WITH_IMAGES,
+        at_least=1024,
+    )
+    image_folder: str | None = key(
+        None, "Where relative paths of images start. Unset: at their data file.", OPERATIONAL, WITH_IMAGES
     )
     added_tokens: tuple[str, ...] = key(
         (), "Texts that each become one special token. The embedding grows to hold them.", LEARNING, BUILT_IN

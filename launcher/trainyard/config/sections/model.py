@@ -3,6 +3,7 @@ from typing import Any, Literal
 
 from trainyard.config.keys import LEARNING, Needs, chosen, key
 
+VisionPart = Literal["tower", "projector"]
 OURS = Needs("the built-in decoder or model=hf, without model._target_", lambda c: not c.model.is_custom)
 CUSTOM = Needs("model._target_, or a model plugin of your own", lambda c: c.model.is_custom)
 SHAPED = Needs("the built-in decoder without model.path", lambda c: c.model.is_built_in and not c.model.path)
@@ -38,6 +39,13 @@ class Model:
     train_only: tuple[str, ...] = key(
         (), "The only ones that train, named in the same way. Empty: all.", LEARNING, WHOLE
     )
+    train_vision: tuple[VisionPart, ...] | None = chosen(
+        None,
+        "Which of tower and projector train, whole or with adapters. Unset: neither, and on data without images the "
+        "model may be built without them.",
+        LEARNING,
+        Needs("model=hf", lambda c: c.model.is_hugging_face),
+    )
     layers: int = key(4, "Decoder blocks.", LEARNING, SHAPED, at_least=1, at_most=10_000)
     hidden: int = key(128, "Width of the residual stream.", LEARNING, SHAPED, at_least=2)
     base_width: int | None = key(
@@ -70,6 +78,11 @@ class Model:
     @property
     def is_hugging_face(self) -> bool:
         return self.kind == "hf" and not self._target_
+
+    @property
+    def sees(self) -> bool:
+        """Says whether the model is built with its tower for images."""
+        return self.is_hugging_face and self.train_vision is not None
 
     @property
     def is_custom(self) -> bool:

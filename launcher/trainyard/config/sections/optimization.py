@@ -16,6 +16,10 @@ def _optimizer(*kinds: str) -> Needs:
     )
 
 
+def _trains(part: str) -> Needs:
+    return Needs(f"{part} in model.train_vision", lambda c: c.model.sees and part in (c.model.train_vision or ()))
+
+
 class Group(TypedDict, total=False):
     """An entry of optimizer.groups. What it leaves out stays as it would be without the entry."""
 
@@ -34,6 +38,10 @@ class Optimizer:
     args: dict[str, Any] = key({}, "Its keyword arguments, besides lr and weight_decay.", LEARNING, OWN)
     lr: float = chosen(3e-4, "The peak learning rate.", LEARNING, above=0)
     weight_decay: float = chosen(0.01, "Decay of matrices. Biases and norm gains have none.", LEARNING, at_least=0)
+    tower_lr: float | None = key(
+        None, "The tower's peak rate. Unset: optimizer.lr.", LEARNING, _trains("tower"), above=0
+    )
+    projector_lr: float | None = key(None, "The same for the projector.", LEARNING, _trains("projector"), above=0)
     groups: tuple[Group, ...] = key(
         (),
         "Parameters with their own peak rate and decay, as in [{pattern:embed,lr:1e-4,weight_decay:0}]. A pattern is "

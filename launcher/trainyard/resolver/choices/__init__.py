@@ -14,6 +14,7 @@ from trainyard.resolver.choices.batch import (
 )
 from trainyard.resolver.choices.branch import with_decay_from_the_branch, with_parents_keys
 from trainyard.resolver.choices.earlier import with_runs_own
+from trainyard.resolver.choices.images import with_tower, with_vision_rates
 from trainyard.resolver.choices.layout import with_layout, with_leanest_layout
 from trainyard.resolver.choices.learning import precision_options, with_adapters, with_base_head, with_optimizer
 from trainyard.resolver.choices.parent import with_parents_model
@@ -30,11 +31,11 @@ _deciding_facts = attrgetter("model", "data", "task", "train.epochs", "train.ini
 def choose(draft: Draft, gather: Gather) -> Draft:
     """What is learned is chosen first, and gives way only where no layout can run it."""
     asked, draft = draft.config, with_runs_own(with_parents_keys(with_typed_length(draft)))
-    draft = with_loss(with_parents_model(_with_requirements(draft)))
+    draft = with_tower(with_loss(with_parents_model(_with_requirements(draft))))
     start = draft.config
     if _deciding_facts(start) != _deciding_facts(asked):
         draft = draft.with_facts(gather(start))
-    draft = with_reading_limit(with_epochs(with_base_head(with_adapters(draft))))
+    draft = with_reading_limit(with_epochs(with_base_head(with_adapters(with_vision_rates(draft)))))
     options = (
         with_decay_from_the_branch(with_warmup_held(sized))
         for sequenced in _with_their_facts(sequence_options(draft), start, gather)

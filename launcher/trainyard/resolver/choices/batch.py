@@ -148,7 +148,7 @@ def with_reading_limit(draft: Draft) -> Draft:
 
 
 def _most_tokens(draft: Draft) -> float:
-    if draft.config.lora.rank:
+    if draft.config.lora.rank or draft.facts.data.has_images:  # a step's pixels wait in the host's memory
         return LORA_TOKENS
     if draft.config.task.requires.pairs:
         return PAIR_TOKENS

@@ -62,7 +62,9 @@ def effort(work: Workload, share: Share, gpu: Accelerator) -> Effort:
     passes = 3 + bool(work.recompute)
     in_fp8 = min(fp8_parameters(work), share.multiplied)
     blocks = 2 * layers * (products + repeats) * tokens
-    outside = 2 * tokens * (products * share.head + passes * trained.dense * bool(work.adapters))
+    outside: float = 2 * tokens * (products * share.head + passes * trained.dense * bool(work.adapters))
+    if work.tower:
+        outside += work.tower.flops(count * work.batch.micro_size, product_passes(work))
     updated = work.shard(trained) if work.sharding.stage else trained.parameters
     update_bytes = updated * (2 * (FP32 + work.moments * moment_bytes(work) + work.gradient_bytes) + work.weight_bytes)
     summed = trained.parameters * (work.weight_bytes + 2 * work.gradient_bytes)

@@ -8,6 +8,7 @@ from trainyard.resolver.estimates.buffers import transient_buffers
 from trainyard.resolver.estimates.muon import scratch_bytes
 from trainyard.resolver.estimates.overhead import BAD_SLACK, SLACK, overhead_bytes
 from trainyard.resolver.estimates.state import State, checkpoint_bytes, state_bytes
+from trainyard.resolver.estimates.tower import STEPS_IN_MEMORY
 from trainyard.resolver.estimates.workload import Share, Workload
 
 COMFORTABLE = 0.9  # of a host's memory, or of a disk
@@ -80,6 +81,11 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     kept, flowing = activations.kept_bytes(work, share), activations.backward_bytes(work, share)
     held = kept * activations.in_flight(work, share) + activations.received_bytes(work, share)
     extra = transient_buffers(work, share)
+    if tower := work.tower:  # which runs before the text side, and after it in backward
+        rows, each = work.batch.micro_size, work.activation_bytes
+        of_images = tower.kept_bytes(rows, each, work.recompute is True)
+        yield of_images + tower.running_bytes(rows, each), 0, extra.persistent + extra.gathered
+        held += of_images
     share = work.trained(share)
     # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.
     absent = state.gradients if stage in (1, 2) and single_pass else 0
@@ -125,6 +131,9 @@ def host_memory(work: Workload) -> HostMemory:
     training = saving = 0
     for share in work.shares:
         held = state_bytes(work, share)[1].total + (0 if work.on_gpu else stage_memory(work, share).total)
+        if work.tower:
+            rows = STEPS_IN_MEMORY * work.batch.micro_size * work.batch.accumulation
+            held += rows * work.tower.values * work.weight_bytes
         training = max(training, held * work.procs_per_node)
         # At stage 0 one copy of the model writes it all.
         writers = work.procs_per_node if work.sharding.stage else min(work.procs_per_node, _copy_ranks(work))

@@ -18,6 +18,7 @@ from trainyard.resolver.deepspeed.config import zero_settings
 from trainyard.resolver.draft import Draft, Underivable
 from trainyard.resolver.estimates.sampling import Sampling, other_models_bytes, sampling_of, teacher_shape
 from trainyard.resolver.estimates.span import attended_span
+from trainyard.resolver.estimates.tower import Tower, tower_of
 from trainyard.resolver.trained import (
     muon_tensors,
     quantized_experts,
@@ -89,6 +90,7 @@ class Workload:
     zero: dict[str, Any]  # DeepSpeed's bucket sizes and thresholds
     sampling: Sampling | None = None  # if the ranks sample
     teacher: Shape | None = None
+    tower: Tower | None = None  # if the data has images
     other_models_bytes: int = 0
 
     @classmethod
@@ -127,6 +129,7 @@ class Workload:
             zero=zero_settings(draft),
             sampling=sampling_of(draft),
             teacher=teacher_shape(draft),
+            tower=tower_of(draft),
             other_models_bytes=other_models_bytes(draft),
         )
 

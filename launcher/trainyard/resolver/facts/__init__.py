@@ -15,7 +15,7 @@ from trainyard.host.weight_files import leading_file
 from trainyard.plan import least_vocab
 from trainyard.plan.adapter import PeftAdapter, gather_adapter
 from trainyard.plan.data import DataFacts, gather_data
-from trainyard.plan.survey import Survey
+from trainyard.plan.survey import TRAINED_VISION, ImageSurvey, Survey
 from trainyard.resolver.facts.branch import gather_branch, with_branch
 from trainyard.resolver.facts.earlier import RunFacts, gather_run
 from trainyard.resolver.facts.other_models import (
@@ -28,7 +28,7 @@ from trainyard.resolver.facts.own_code import OwnData, gather_own_data, gather_r
 from trainyard.resolver.facts.parent import Changes, InitialWeights, gather_changes, gather_initial_weights
 from trainyard.resolver.facts.rollout import ServerFacts, gather_reward_problem, gather_server
 from trainyard.resolver.facts.store import gather_store, with_store
-from trainyard.resolver.facts.survey import gather_survey
+from trainyard.resolver.facts.survey import gather_image_survey, gather_survey
 from trainyard.resolver.facts.timing import TimingFacts, gather_timing
 from trainyard.runs.basis import Named
 
@@ -47,6 +47,7 @@ class Facts:
     init_from: InitialWeights
     changes: Changes = field(default_factory=Changes)  # against the run that resumes or, for a new one, its parent
     survey: Survey | None = None  # what transformers says of model.path
+    image_survey: ImageSurvey | None = None  # only for data with images
     timing: TimingFacts = field(default_factory=TimingFacts)
     adapter: PeftAdapter | None = None  # what lora.init_from names
     own_data: OwnData | None = None  # only where train.epochs needs it
@@ -82,10 +83,15 @@ class Gatherer:
             run = with_branch(run, self._once(gather_branch, config.train.branch_from))
         own = run.own_data(config.data)
         data = self._once(gather_data, config.data, tokenizer, tokenizer_facts and tokenizer_facts.folder, own)
-        survey = None
+        survey = image_survey = None
         weights = model.folder if model and config.model.pretrained and leading_file(model.files) else None
         if model and "model_type" in model.config and (config.model.is_hugging_face or weights):
-            survey = self._once(gather_survey, json.dumps(model.config), least_vocab(config, data.prepared), weights)
+            built = json.dumps(
+                model.config | ({TRAINED_VISION: config.model.train_vision} if config.model.sees else {})
+            )
+            survey = self._once(gather_survey, built, least_vocab(config, data.prepared), weights)
+            if config.model.sees and survey and survey.vision and data.has_images:
+                image_survey = self._once(gather_image_survey, built, tokenizer, config.data.chat_template)
         own_data = own_task = None
         if self.launching and config.train.epochs is not None and not config.data.is_built_in:
             asked = json.dumps([config.data.kind, config.data._target_, config.data.args])
@@ -112,6 +118,7 @@ class Gatherer:
             launching=self.launching,
             model=model,
             survey=survey,
+            image_survey=image_survey,
             tokenizer=tokenizer_facts,
             data=data,
             run=run,

@@ -19,7 +19,18 @@ from trainyard.resolver.estimates.step_time import StepTime
 from trainyard.resolver.estimates.traffic import bubble
 from trainyard.resolver.estimates.workload import Workload
 from trainyard.resolver.findings import ERROR
-from trainyard.resolver.rules import context, distillation, fp8, layout, model, rollout, splitting, training, tuning
+from trainyard.resolver.rules import (
+    context,
+    distillation,
+    fp8,
+    images,
+    layout,
+    model,
+    rollout,
+    splitting,
+    training,
+    tuning,
+)
 from trainyard.resolver.rules.rule import rules_in
 
 DEGREE_KEYS = ("parallel.tp", "parallel.pp", "parallel.cp", "parallel.ep")
@@ -38,6 +49,7 @@ _RULES = [
     tuning.quantize,
     tuning.frozen_parts,
     tuning.lora_experts,
+    images.images_layout,
     rollout.sampling_layout,
     distillation.teacher_layout,
 ]

@@ -13,6 +13,7 @@ from trainyard.resolver.rules import (
     fp8,
     hardware,
     held_out,
+    images,
     keys,
     layout,
     machine,
@@ -36,6 +37,6 @@ from trainyard.resolver.rules.rule import rules_in
 TOPICS = (
     keys, machine, cluster, kubernetes, model, tuning, splitting, layout, context, batch, precision, fp8, optimizer,
     moments, hardware, speed, escape_hatch, data, mixture, held_out, records, preference, rollout, distillation,
-    training, starting_weights, resume, branch, estimates,
+    images, training, starting_weights, resume, branch, estimates,
 )  # fmt: skip
 RULES = rules_in(*TOPICS)

@@ -11,6 +11,7 @@ import numpy as np
 
 from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice, RecordCounts
+from trainyard_plugins.data.prepare.image_sources import ImageSources
 from trainyard_plugins.data.prepare.packing import Segment
 from trainyard_plugins.data.prepare.readers.plain import PASSAGE_CHARACTERS, Part, passages
 from trainyard_plugins.data.prepare.records import TOKEN_MASKS, BadRecord, Notices, Record, checked_text, described
@@ -28,9 +29,9 @@ T = TypeVar("T", bound=Sequence[Any])
 Documents = Callable[[Iterable[Record], RecordCounts], Iterator[Segment]]
 
 
-def documents_of(data: Data, tokenizer: Tokenizer) -> Documents:
+def documents_of(data: Data, tokenizer: Tokenizer, images: ImageSources) -> Documents:
     if data.kind == "chat":
-        return Conversations(data, tokenizer)
+        return Conversations(data, tokenizer, images)
     if data.keeps_texts_whole:
         return partial(_whole_texts, tokenizer)
     return partial(_pre_tokenised if data.kind == "tokens" else _texts, tokenizer)
@@ -129,21 +130,24 @@ def text_words(tokenizer: Tokenizer, special: SpecialTokens, batch: Sequence[Par
 
 
 class Conversations:
-    def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
-        from trainyard_plugins.data.prepare.chat.samples import SampleMaker  # jinja2 is slow to import
+    def __init__(self, data: Data, tokenizer: Tokenizer, images: ImageSources) -> None:
+        from trainyard_plugins.data.prepare.images import ChatSamples  # jinja2 is slow to import
 
-        self._tokenizer, self._sampler = tokenizer, SampleMaker(data, tokenizer)
-        self.stop_tokens = self._sampler.stop_tokens
+        self._tokenizer, self._chats = tokenizer, ChatSamples(data, tokenizer, images)
+        self.stop_tokens = self._chats.of_texts.stop_tokens
 
     def __call__(self, records: Iterable[Record], counts: RecordCounts) -> Iterator[Segment]:
+        chats = self._chats
+
         def samples_of(value: Any, notices: Notices) -> "list[Sample]":
-            samples = self._sampler.samples(value, notices)
+            samples = chats.of_texts.samples(value, notices, chats.samples)
             counts.split_off += max(len(samples) - 1, 0)
             return samples
 
-        for batch in tokenizer_batches(converted(samples_of, records, counts)):
-            for sample, words in zip(batch, sample_words(batch, self._tokenizer), strict=True):
-                yield Segment(words, divisible=False, place=sample.place)
+        for batch in tokenizer_batches(converted(samples_of, chats.following(records), counts)):
+            made = chats.with_image_tokens(batch, sample_words(batch, self._tokenizer))
+            for sample, (words, seen) in zip(batch, made, strict=True):
+                yield Segment(words, divisible=False, seen=seen, place=sample.place)
 
 
 def sample_words(samples: "Sequence[Sample]", tokenizer: Tokenizer) -> Iterator[np.ndarray]:

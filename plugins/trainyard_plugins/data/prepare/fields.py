@@ -67,7 +67,10 @@ class _File:
         values = {}
         for role, names in schema.roles.items():
             is_single = len(names) == 1 and names[0] not in TELLING_FIELDS
-            values[role] = fields.get(names[0]) if is_single else joined(fields, names)
+            if role == "images" and not is_single:
+                values[role] = [fields.get(name) for name in names]
+            else:
+                values[role] = fields.get(names[0]) if is_single else joined(fields, names)
         if schema.rivals:
             self._note_rivals(schema, fields, values, record.place)
         if self.data.kind == "preference":

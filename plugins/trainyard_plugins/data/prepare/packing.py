@@ -16,17 +16,30 @@ WINDOW_WORDS = 1 << 21
 WINDOW_DOCUMENTS = 1 << 15
 
 
+SEEN = "seen"  # in a row's note: what each of its documents has seen
+
+
+class Seen(NamedTuple):
+    """The images of a document."""
+
+    images: tuple[Any, ...] = ()
+    values: int = 0  # that the processor makes of them
+    least: int = 0  # the words that a cut must leave, or it would cut an image
+
+
 class Segment(NamedTuple):
     """Holds a document, or the next part of a divisible one. Its first word says which."""
 
     words: np.ndarray
     divisible: bool
+    seen: Seen = Seen()
     place: str = ""  # of its record, if it cannot be divided
 
 
 class Pair(NamedTuple):
     chosen: np.ndarray
     rejected: np.ndarray
+    seen: tuple[Seen, ...] = (Seen(), Seen())
     place: str = ""
 
 
@@ -63,13 +76,13 @@ def pack_prompts(prompts: Iterable[Prompt], data: Data, counts: RecordCounts) ->
             yield Noted(_padded([prompt.words], data.seq_len + 1), [prompt.note | {WHERE: prompt.place}])
 
 
-def pack_pairs(pairs: Iterable[Pair], data: Data, counts: RecordCounts) -> Iterator[np.ndarray]:
+def pack_pairs(pairs: Iterable[Pair], data: Data, counts: RecordCounts) -> Iterator[np.ndarray | Noted]:
     """A row's last word is no input, so it stays padding: a reward is read from the last token of a side."""
     whole = _Whole(data.seq_len + 1, data.packing, room=data.seq_len)
     for pair in pairs:
         kept = _fitted_pair(pair, data, counts)
         if len(kept):
-            yield from whole.add(kept)
+            yield from whole.add(kept, pair.seen)
     yield from whole.finish()
 
 
@@ -86,12 +99,13 @@ def _fitted_pair(pair: Pair, data: Data, counts: RecordCounts) -> np.ndarray:
     shorter = min(map(len, cut))
     still_differ = not np.array_equal(cut[0][:shorter], cut[1][:shorter])
     is_kept = data.overlong == "cut" and still_differ and all((side & COUNTED).any() for side in cut)
+    is_kept = is_kept and all(len(side) >= seen.least for side, seen in zip(cut, pair.seen, strict=True))
     kept = np.concatenate(cut) if is_kept else pair.chosen[:0]
     _count_overlong(counts, length, len(kept), pair.place)
     return kept
 
 
-def pack(pieces: Iterable[Segment], data: Data, counts: RecordCounts) -> Iterator[np.ndarray]:
+def pack(pieces: Iterable[Segment], data: Data, counts: RecordCounts) -> Iterator[np.ndarray | Noted]:
     """Yields arrays of rows."""
     flowing, whole = _Flowing(data.seq_len), _Whole(data.seq_len + 1, data.packing)
     for piece in pieces:
@@ -102,7 +116,7 @@ def pack(pieces: Iterable[Segment], data: Data, counts: RecordCounts) -> Iterato
         else:
             kept = _fitted(piece, data, counts)
             if len(kept):
-                yield from whole.add(kept)
+                yield from whole.add(kept, (piece.seen,))
     yield from flowing.full_rows()
     if data.keep_tail or not data.packing:
         yield from flowing.finish()
@@ -123,6 +137,7 @@ def _fitted(piece: Segment, data: Data, counts: RecordCounts) -> np.ndarray:
     if len(words) <= width:
         return words
     kept = _up_to_last_counted(words[:width]).copy() if data.overlong == "cut" else words[:0]
+    kept = kept if len(kept) >= piece.seen.least else words[:0]
     _count_overlong(counts, len(words), len(kept), piece.place)
     return kept
 
@@ -172,28 +187,31 @@ class _Flowing:
 
 class _Whole:
     def __init__(self, width: int, packing: bool, room: int | None = None) -> None:
-        self.width, self.packing, self.waiting, self.size = width, packing, list[np.ndarray](), 0
+        self.width, self.packing, self.size = width, packing, 0
+        self.waiting: list[tuple[np.ndarray, tuple[Seen, ...]]] = []
         self.room = room or width
 
-    def add(self, words: np.ndarray) -> Iterator[np.ndarray]:
-        self.waiting.append(words)
+    def add(self, words: np.ndarray, seen: tuple[Seen, ...]) -> Iterator[np.ndarray | Noted]:
+        self.waiting.append((words, seen))
         self.size += len(words)
         if not self.packing or self.size >= max(WINDOW_WORDS, 64 * self.width) or len(self.waiting) >= WINDOW_DOCUMENTS:
             yield from self.finish()
 
-    def finish(self) -> Iterator[np.ndarray]:
+    def finish(self) -> Iterator[np.ndarray | Noted]:
         """Packs what is waiting. Longest first, each document goes to the fullest row that has room for it."""
-        rows: list[list[np.ndarray]] = []
+        rows: list[list[tuple[np.ndarray, tuple[Seen, ...]]]] = []
         gaps: list[tuple[int, int]] = []  # (free words, row), sorted
-        for words in sorted(self.waiting, key=len, reverse=True):
+        for words, seen in sorted(self.waiting, key=lambda entry: len(entry[0]), reverse=True):
             at = bisect_left(gaps, (len(words), 0))
             if at < len(gaps):
                 free, row = gaps.pop(at)
             else:
                 free, row = self.room, len(rows)
                 rows.append([])
-            rows[row].append(words)
+            rows[row].append((words, seen))
             insort(gaps, (free - len(words), row))
         self.waiting, self.size = [], 0
         for documents in rows:
-            yield _padded(documents, self.width)
+            padded = _padded([words for words, _ in documents], self.width)
+            each = [one for _, seen in documents for one in seen]
+            yield Noted(padded, [{SEEN: each}]) if any(one.images for one in each) else padded

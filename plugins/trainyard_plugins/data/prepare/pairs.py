@@ -9,8 +9,10 @@ import numpy as np
 from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice, RecordCounts
 from trainyard_plugins.data.prepare.chat.pairs import TextPair, pair_of
-from trainyard_plugins.data.prepare.chat.samples import Sample, SampleMaker
+from trainyard_plugins.data.prepare.chat.samples import Sample
 from trainyard_plugins.data.prepare.documents import converted, sample_words, started, tokenizer_batches
+from trainyard_plugins.data.prepare.image_sources import ImageSources
+from trainyard_plugins.data.prepare.images import ChatSamples
 from trainyard_plugins.data.prepare.packing import Pair
 from trainyard_plugins.data.prepare.records import Notices, Record
 from trainyard_plugins.data.prepare.special_tokens import SpecialTokens
@@ -26,27 +28,29 @@ class _Rendered(NamedTuple):
 
 
 class Pairs:
-    def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
+    def __init__(self, data: Data, tokenizer: Tokenizer, images: ImageSources) -> None:
         self._tokenizer, self._special = tokenizer, SpecialTokens(tokenizer)
-        self._sampler = SampleMaker(replace(data, split_turns=False), tokenizer)
+        self._chats = ChatSamples(replace(data, split_turns=False), tokenizer, images)
         self._has_rendered = False
         self.pad_token = tokenizer.added_tokens.get(tokenizer.named_tokens.get("pad_token", self._special.end))
 
     def stop_tokens(self) -> list[int]:
-        return self._sampler.stop_tokens() if self._has_rendered else []
+        return self._chats.of_texts.stop_tokens() if self._has_rendered else []
 
     def __call__(self, records: Iterable[Record], counts: RecordCounts) -> Iterator[Pair]:
-        for batch in tokenizer_batches(converted(self._render, records, counts)):
-            of_chats = sample_words([sample for pair in batch for sample in pair.samples], self._tokenizer)
+        for batch in tokenizer_batches(converted(self._render, self._chats.following(records), counts)):
+            samples = [sample for pair in batch for sample in pair.samples]
+            of_chats = iter(self._chats.with_image_tokens(samples, sample_words(samples, self._tokenizer)))
             plain = [pair.plain for pair in batch if pair.plain]
             texts = [prompt + answer for prompt, *answers in plain for answer in ("", *answers)]
             of_texts = iter(self._tokenizer.encode(texts))
             for pair in batch:
                 if pair.plain:
                     chosen, rejected = self._text_pair(pair.plain, next(of_texts), [next(of_texts), next(of_texts)])
+                    yield Pair(chosen, rejected, place=pair.place)
                 else:
-                    chosen, rejected = next(of_chats), next(of_chats)
-                yield Pair(chosen, rejected, pair.place)
+                    (chosen, rejected), seen = zip(next(of_chats), next(of_chats), strict=True)
+                    yield Pair(chosen, rejected, seen, pair.place)
 
     def _render(self, value: Any, notices: Notices) -> list[_Rendered]:
         pair = pair_of(value, notices)
@@ -58,8 +62,7 @@ class Pairs:
                 notices.append((Notice.SPECIAL_TOKEN, token))
             return [_Rendered(pair.prompt + pair.chosen, [], pair)] if any(pair) else []
         self._has_rendered = True
-        sampler = self._sampler
-        sides = (sampler.of_empty_answer(side, notices) or sampler.of_conversation(side, notices) for side in pair)
+        sides = (self._chats.samples(side, value.get("images"), notices, allows_empty=True) for side in pair)
         samples = [sample for side in sides for sample in side]
         notices[:] = dict.fromkeys(notices)  # both sides have the prompt
         if len(samples) < 2:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import cache
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import HELD_OUT_ROWS, TRAIN_ROWS, RecordCounts
 from trainyard_plugins.data.notes import NoteWriter
+from trainyard_plugins.data.prepare.image_notes import ImageNotes
 from trainyard_plugins.data.prepare.packing import Noted, pack, pack_pairs, pack_prompts
 from trainyard_plugins.data.prepare.reading import Reading
 from trainyard_plugins.data.prepare.summary import RowCounts, held_out_sources, refuse_empty_source, write_summary
@@ -29,12 +29,17 @@ class _RowFile:
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.file, self.checksums = (stack.enter_context(file.open("wb")) for file in (path, checksums_file(path)))
         self.counts, self.digest = RowCounts(), hashlib.sha256()
-        self.notes = cache(lambda: NoteWriter(path, stack))  # most data has none
+        self.path, self.stack = path, stack
+        self.notes: NoteWriter | None = None  # most data has none
 
-    def write(self, rows: np.ndarray, notes: Iterable[dict[str, Any]]) -> bytes:
+    def write(self, rows: np.ndarray, notes: Sequence[dict[str, Any]]) -> bytes:
         """Returns what a digest takes of them."""
-        self.file.write(rows.tobytes())
-        content = b"".join([rows.tobytes(), *(self.notes().write(note) for note in notes)])
+        content = rows.tobytes()
+        self.file.write(content)
+        if notes and not self.notes:
+            self.notes = NoteWriter(self.path, self.stack, self.counts.rows)
+        if self.notes:
+            content += b"".join(map(self.notes.write, notes or [{}] * len(rows)))
         self.digest.update(content)
         checksums = [row_checksum(words, row) for row, words in enumerate(rows, self.counts.rows)]
         self.checksums.write(np.array(checksums, WORD).tobytes())
@@ -52,16 +57,18 @@ class RowWriter(Reading):
         counts, sources, runs = list[RecordCounts](), list[tuple[int, str]](), list[tuple[int, int]]()
         with ExitStack() as stack:
             train, held_out = _RowFile(folder / TRAIN_ROWS, stack), _RowFile(folder / HELD_OUT_ROWS, stack)
+            images = ImageNotes(folder, self.images, stack)
             for source in stack.enter_context(closing(self.sources())):
                 counts.append(source.counts)
                 before, held_before, digest = train.counts.rows, held_out.counts.rows, hashlib.sha256()
                 packed = replace(data, keep_tail=True) if source.is_held_out else data
                 for made in pack_rows(source.documents, packed, source.counts):
                     rows, notes = made if isinstance(made, Noted) else (made, [])
+                    notes = list(map(images.stored, notes))
                     share = 1 if source.is_held_out else source.held_out_rows
                     chosen = _held_out(train.counts.rows + held_out.counts.rows, len(rows), share)
-                    digest.update(train.write(rows[~chosen], compress(notes, ~chosen)))
-                    held_out.write(rows[chosen], compress(notes, chosen))
+                    digest.update(train.write(rows[~chosen], [*compress(notes, ~chosen)]))
+                    held_out.write(rows[chosen], [*compress(notes, chosen)])
                 if not source.is_held_out:
                     sources.append((train.counts.rows - before, digest.hexdigest()))
                 runs.append((held_out.counts.rows - held_before, source.number))
@@ -83,6 +90,7 @@ class RowWriter(Reading):
             "stop_tokens": self.documents.stop_tokens() if data.has_messages else [],
             "pad_token": getattr(self.documents, "pad_token", None),
             "revision": self.facts.commit,
+            **images.counts(train.counts.rows + held_out.counts.rows),
             "columns": list(getattr(self.documents, "columns", ())),
         }
         summary = {

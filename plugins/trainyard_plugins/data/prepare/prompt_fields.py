@@ -51,7 +51,7 @@ def with_prompts(records: Iterable[Record], data: Data, counts: RecordCounts) ->
 def _asked(record: Record, named: dict[str, tuple[str, ...]], counts: RecordCounts) -> Asked:
     given = record.value if isinstance(record.value, dict) else {"prompt": record.value}
     fields, roles = by_plain_name(given), dict[str, tuple[str, ...]]()
-    refuse_media(fields, "this record")
+    refuse_media(fields, "this record", takes_images=False)
     for role, usual in _USUAL.items():
         taken = {name for names in (*roles.values(), *named.values()) for name in names}
         there = [name for name in usual if name in fields and name not in taken]

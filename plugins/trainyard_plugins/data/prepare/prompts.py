@@ -9,6 +9,7 @@ import numpy as np
 from trainyard.config.sections.data import Data
 from trainyard.plan.data import Notice, RecordCounts
 from trainyard_plugins.data.prepare.chat.conversations import Conversation, as_turns, conversation_of, text_of
+from trainyard_plugins.data.prepare.chat.loss_marks import refuse_media
 from trainyard_plugins.data.prepare.chat.samples import SampleMaker
 from trainyard_plugins.data.prepare.documents import converted, started, tokenizer_batches
 from trainyard_plugins.data.prepare.packing import Prompt
@@ -57,6 +58,8 @@ class Prompts:
         conversation = conversation_of(beside | {"messages": turns}, notices) if turns else None
         if not conversation or not any(message["role"] != "assistant" for message in conversation.messages):
             return []
+        for number, message in enumerate(conversation.messages, 1):
+            refuse_media(message, f"message {number}", takes_images=False)
         messages, begun = list(conversation.messages), ""
         if messages[-1]["role"] == "assistant" and asked.prompt_field in MAIN_FIELDS["chat"]:
             columns.setdefault("answer", messages.pop().get("content"))  # a whole chat: the model answers anew

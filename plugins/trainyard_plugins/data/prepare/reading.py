@@ -13,6 +13,7 @@ from trainyard.host.hub import tokenizer_name
 from trainyard.plan.data import DataFacts, Lengths, RecordCounts
 from trainyard_plugins.data.prepare.documents import documents_of
 from trainyard_plugins.data.prepare.held_out import Share
+from trainyard_plugins.data.prepare.image_sources import ImageSources
 from trainyard_plugins.data.prepare.packing import Pair, Prompt, Segment, needed_length
 from trainyard_plugins.data.prepare.progress import reading_progress
 from trainyard_plugins.data.prepare.sources import SourceRecords
@@ -33,7 +34,9 @@ class Reading:
     def __init__(self, config: Config, facts: DataFacts) -> None:
         self.config, self.facts, data = config, facts, config.data
         self.tokenizer = load_tokenizer(tokenizer_name(config), data.added_tokens)
-        self.documents = _documents(data, self.tokenizer)
+        assert facts.cache_folder is not None
+        self.images = ImageSources(facts.cache_folder.parent, data.image_folder)
+        self.documents = _documents(data, self.tokenizer, self.images)
         self._spool: IO[bytes] | None = None
         self._spooled: list[tuple[int, Source]] = []  # each with its number of documents
 
@@ -65,7 +68,7 @@ class Reading:
                     tokens += length
             self._spooled.append((count, source))
         self._spool = spool
-        return Lengths(tokens, sorted(whole - {0}), longest_text)
+        return Lengths(tokens, sorted(whole - {0}), longest_text, self.images.are_used)
 
     def _from_files(self) -> Iterator[Source]:
         data, facts, records = self.config.data, self.facts, SourceRecords(self.config, self.facts)
@@ -94,13 +97,13 @@ def _starts_a_text(segment: Segment) -> bool:
     return bool(segment.words[0] & STARTS)
 
 
-def _documents(data: Data, tokenizer: Tokenizer) -> Any:
+def _documents(data: Data, tokenizer: Tokenizer, images: ImageSources) -> Any:
     if data.has_prompts:
         from trainyard_plugins.data.prepare.prompts import Prompts  # jinja2 is slow to import
 
         return Prompts(data, tokenizer)
     if data.kind != "preference":
-        return documents_of(data, tokenizer)
+        return documents_of(data, tokenizer, images)
     from trainyard_plugins.data.prepare.pairs import Pairs  # jinja2 is slow to import
 
-    return Pairs(data, tokenizer)
+    return Pairs(data, tokenizer, images)

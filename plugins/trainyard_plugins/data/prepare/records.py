@@ -33,7 +33,8 @@ MASK_FLAGS = ("mask", "masked")
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 REJECTED_FIELDS = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 VERDICT_FIELDS = ("label", "kto_tag")
-MEDIA_FIELDS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+IMAGE_FIELDS = ("images", "image", "image_url", "image_path", "image_paths")
+MEDIA_FIELDS = (*IMAGE_FIELDS, "video", "videos", "audio", "audios")
 # These belong in a message or in chat_template_kwargs, and do nothing beside the messages.
 MISPLACED_FIELDS = ("reasoning_content", "thinking", "reasoning", "enable_thinking", "reasoning_effort")
 _OTHER_FIELDS = {

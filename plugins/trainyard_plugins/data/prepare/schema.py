@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainyard.config.sections.data import FIELD_ROLES, Data
 from trainyard_plugins.data.prepare.records import (
     ANSWER_FIELDS,
+    IMAGE_FIELDS,
     LEARN_FLAGS,
     MAIN_FIELDS,
     MASK_FLAGS,
@@ -29,6 +30,7 @@ _USUAL = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "images": IMAGE_FIELDS,
 }
 _MARKS = (*LEARN_FLAGS, *MASK_FLAGS, "documents", "chat_template_kwargs")
 # These are read under their own names.

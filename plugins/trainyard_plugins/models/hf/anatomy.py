@@ -1,6 +1,7 @@
 """Finds the parts of a transformers model: its blocks, and the towers for images and sound."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,8 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _NOT_TEXT = re.compile("vision|visual|image|video|audio|speech")
+_OF_SOUND = re.compile("audio|speech|sound")
+_PROJECTS = re.compile("merger|projector|connector|aligner")
 
 
 def text_blocks(model: Any) -> list[nn.Module]:
@@ -67,9 +70,35 @@ def stacked_experts(model: Any) -> list[str]:
     return [name for name in stacks if name.split(".")[-2] == "experts"]
 
 
-def freeze_towers(model: Any) -> None:
+def vision_parts(model: Any) -> dict[str, list[str]]:
+    """Returns the names of the modules of the tower for images, and of its projector, which may lie within it."""
+    names = {module: name for name, module in model.named_modules()}
+    found = [module for module in towers(model) if list(module.parameters()) and not _OF_SOUND.search(names[module])]
+    encoders = [module for module in found if _layers_in(module) and not _PROJECTS.search(names[module])]
+    inner = [names[child] for encoder in encoders for name, child in encoder.named_children() if _PROJECTS.search(name)]
+    outer = [names[module] for module in found if module not in encoders]
+    return {"tower": [names[module] for module in encoders], "projector": [*inner, *outer]} if found else {}
+
+
+def _layers_in(module: nn.Module) -> list[nn.Module]:
+    layers = [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
+    lists = (part for part in module.modules() if isinstance(part, nn.ModuleList) and hasattr(module, "config"))
+    layers = layers or list(max(lists, key=len, default=[]))
+    nested = {part for layer in layers for part in layer.modules() if part is not layer}
+    return [layer for layer in layers if layer not in nested]
+
+
+def tower_blocks(model: Any) -> list[nn.Module]:
+    return [block for name in vision_parts(model).get("tower", ()) for block in _layers_in(model.get_submodule(name))]
+
+
+def freeze_towers(model: Any, trained: Collection[str] = ()) -> None:
+    """`trained` names parts of `vision_parts`."""
     for tower in towers(model):
         tower.requires_grad_(False)
+    for part, modules in vision_parts(model).items() if trained else ():
+        for name in modules:
+            model.get_submodule(name).requires_grad_(part in trained)
 
 
 def runs_every_layer(model: Any) -> bool:

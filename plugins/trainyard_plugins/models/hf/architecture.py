@@ -18,6 +18,7 @@ from transformers import (
 from trainyard.errors import Refused
 from trainyard.plan import Plan
 from trainyard.plan.shape import Shape
+from trainyard.plan.survey import TRAINED_VISION
 from trainyard_plugins.models.hf.anatomy import freeze_towers
 from trainyard_plugins.models.weights.pretrained import model_file
 
@@ -28,6 +29,8 @@ _DROPOUT_NAMES = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "layerdrop
 def load_config(plan: Plan) -> Any:
     """Returns the config at model.path, with the run's dropout and vocabulary."""
     config = grow_vocabulary(read_config(plan.config.model.repository or ""), plan.least_vocab)
+    if plan.config.model.sees:
+        setattr(config, TRAINED_VISION, list(plan.config.model.train_vision or ()))
     rate = plan.config.model.dropout
     if rate is not None:
         for part in (config, config.get_text_config()):
@@ -101,10 +104,11 @@ def experts_options(config: Any) -> dict[str, str]:
 
 
 def from_config(config: Any, **options: str) -> Any:
-    """Builds the model that trains: the text side alone where transformers has a class for it, else with towers."""
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+    """Builds the model that trains: for text alone, it has no towers where transformers has such a class."""
+    is_multimodal = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not (is_multimodal and hasattr(config, TRAINED_VISION)):
         return build_as(AutoModelForCausalLM, config, options)
-    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder:
+    if is_multimodal:
         return build_as(AutoModelForMultimodalLM, config, options)
     raise Refused(f"A {config.model_type} model is not a causal language model. Name one in model.path.")
 
@@ -125,7 +129,7 @@ def build_as(auto_class: Any, config: Any, options: dict[str, str]) -> Any:
     except Exception as error:  # a family checks its config in its own way
         cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
         raise Refused(f"transformers cannot build model.path from its config.json: {cause}.") from error
-    freeze_towers(model)
+    freeze_towers(model, getattr(config, TRAINED_VISION, ()))
     return model
 
 

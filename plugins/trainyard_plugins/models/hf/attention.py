@@ -19,6 +19,8 @@ from trainyard_plugins.base.mesh import ALONE, Axis
 from trainyard_plugins.base.patching import patch
 from trainyard_plugins.base.sequences import own_tokens
 from trainyard_plugins.models.attention import Documents, attend, kernels_used
+from trainyard_plugins.models.attention.masked import OwnMask
+from trainyard_plugins.models.hf.anatomy import towers
 from trainyard_plugins.models.hf.state import mixers_in_blocks
 
 NAME = "trainyard"
@@ -29,8 +31,16 @@ def install_attention(model: Any) -> Collection[str]:
     """Returns the names of the kernels that the model runs."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _window)
+    text_config = model.config.get_text_config()
+    configs = (getattr(module, "config", None) for tower in towers(model) for module in tower.modules())
+    apart = [
+        one for one in configs if hasattr(one, "sub_configs") and one is not model.config and one is not text_config
+    ]
+    kept = [(config, config._attn_implementation) for config in apart]
     model.set_attn_implementation(NAME)
-    if model.config.get_text_config()._attn_implementation != NAME and not mixers_in_blocks(model):  # Mamba has none
+    for config, own in kept:  # a tower's attention is not causal
+        config._attn_implementation_internal = own
+    if text_config._attn_implementation != NAME and not mixers_in_blocks(model):  # Mamba has none
         raise NotImplementedError("this family has an attention of its own")
     return kernels_used
 
@@ -86,6 +96,25 @@ def masks_checked() -> Iterator[None]:
 
 
 @contextmanager
+def masks_followed() -> Iterator[None]:
+    """For one row with images. A layer whose mask is more than causal within its window gets that mask."""
+
+    def followed(*, mask_function: Any, kv_length: int, attention_mask: Tensor | None, **options: Any) -> Any:
+        device = options["device"] if attention_mask is None else attention_mask.device
+        keys, window = torch.arange(kv_length, device=device), _window(**options)
+        sees = partial(mask_function, keys[0], keys[0])
+        looks_ahead = sees(keys[:-1], keys[1:]).any()
+        is_other = (sees(keys[-1:], keys) != (keys >= kv_length - (window or kv_length))).any()
+        return OwnMask(sees) if looks_ahead | is_other else window
+
+    AttentionMaskInterface.register(NAME, followed)
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register(NAME, _window)
+
+
+@contextmanager
 def attention_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Calls `wrapper` in place of our attention function, with that function before its arguments."""
     AttentionInterface.register(NAME, partial(wrapper, _attention))
@@ -100,7 +129,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: int | None,
+    attention_mask: int | OwnMask | None,
     *,
     documents: Documents,
     scaling: float | None = None,
@@ -112,6 +141,10 @@ def _attention(
     unread = [attention_mask, *(value for name, value in others.items() if name not in _POSITIONS)]
     if any(isinstance(argument, Tensor) for argument in unread):
         raise NotImplementedError("this family gives its attention a mask, a bias or indices")
+    if isinstance(attention_mask, OwnMask):
+        if softcap or s_aux is not None:
+            raise NotImplementedError("this family gives its attention a mask with a cap or sinks")
+        return attention_mask.attend(query, key, value, documents, scaling, dropout).transpose(1, 2), None
     width = value.shape[-1]
     if width < key.shape[-1]:  # latent attention has narrower values, and the kernels take one width
         value = F.pad(value, (0, key.shape[-1] - width))

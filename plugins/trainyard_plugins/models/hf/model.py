@@ -14,7 +14,7 @@ from trainyard_plugins.base.blueprint import Blueprint, ModelBuilder, persistent
 from trainyard_plugins.base.boxes import Box, TensorSource
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.base.mesh import Axis, Mesh
-from trainyard_plugins.models.hf.anatomy import runs_every_layer, text_blocks
+from trainyard_plugins.models.hf.anatomy import runs_every_layer, text_blocks, tower_blocks
 from trainyard_plugins.models.hf.architecture import skeleton
 from trainyard_plugins.models.hf.classifier import classifier_skeleton, score_every_token
 from trainyard_plugins.models.hf.networks import network_for
@@ -23,6 +23,7 @@ from trainyard_plugins.models.hf.parallel.splitting import split_model
 from trainyard_plugins.models.hf.parallel.stages import Stage
 from trainyard_plugins.models.hf.starting_weights import starting_config, starting_weights
 from trainyard_plugins.models.hf.state import classes_with_bounds, mixers_in_blocks
+from trainyard_plugins.models.hf.survey.image_probe import image_problem
 from trainyard_plugins.models.hf.survey.probe import Probe, quietly
 from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
 from trainyard_plugins.models.hf.survey.streaming import stream_weights
@@ -64,7 +65,7 @@ def blueprint(plan: Plan, mesh: Mesh, criterion: Criterion) -> Blueprint:
         network,
         placements,
         source,
-        blocks=text_blocks(model),
+        blocks=[*(tower_blocks(model) if plan.config.model.sees else ()), *text_blocks(model)],
         buffers=persistent_buffers(model),
         same_path_on_all_ranks=route in PACKED_ROUTES and runs_every_layer(model),
         blocks_run_whole=True,
@@ -129,6 +130,8 @@ def _layout_problems(config: Any, build: Callable[..., Any], route: str, plan: P
     """Yields what the check could not know, as it had no weights, or could not ask transformers."""
     is_packed, seq_len = route in PACKED_ROUTES, plan.config.data.seq_len
     splits_stream = mesh.tensor.size > 1 and plan.config.parallel.sequence
+    if plan.data and plan.data.images and (problem := image_problem(build, plan, route, mesh.device)):
+        yield problem
     if mesh.context.size > 1 and not (is_packed and splits_exactly(build, seq_len, mesh.device)):
         yield "With these weights and data.seq_len, the model cannot run on a part of each row. Set parallel.cp=1."
     if splits_stream and not is_packed:

@@ -18,6 +18,7 @@ from trainyard_plugins.models.attention import Documents
 from trainyard_plugins.models.hf.attention import attention_arguments, install_attention, keep_own_attention
 from trainyard_plugins.models.hf.parallel.context_parallel import balanced_over_whole_rows
 from trainyard_plugins.models.hf.parallel.stages import Stage
+from trainyard_plugins.models.hf.sight import has_images, in_rows, seeing
 from trainyard_plugins.models.hf.state import Separation, StateReset
 from trainyard_plugins.models.hf.unpacking import PADDING, idle_pass, padding_of, unpack
 from trainyard_plugins.objectives.criterion import Criterion
@@ -87,21 +88,23 @@ class PackedNetwork(nn.Module):
         own, positions = (own_tokens(rows, self.context).contiguous() for rows in (tokens, placed["position_ids"]))
         inputs: dict[str, Any] = {"input_ids": own, "position_ids": positions, "use_cache": False}
         inputs |= attention_arguments(placed, real, self.context)
-        self.state.separation = Separation(inputs["documents"], own.shape)
-        if self.stage:
-            inputs = self.stage.starting_from(incoming, inputs)
-            if not self.stage.is_last:
-                return Output(self.stage.result_of(self.model, inputs), None)
-        with balanced_over_whole_rows(self.model, real, self.context):
-            result, loss = self._run(inputs, batch, loss_weight)
+        with seeing(self.model, inputs, batch) if has_images(batch) else nullcontext(inputs) as inputs:
+            self.state.separation = Separation(inputs["documents"], inputs["input_ids"].shape)
+            if self.stage:
+                inputs = self.stage.starting_from(incoming, inputs)
+                if not self.stage.is_last:
+                    return Output(self.stage.result_of(self.model, inputs), None)
+            with balanced_over_whole_rows(self.model, real, self.context):
+                result, loss = self._run(inputs, own.shape, batch, loss_weight)
         count = self.criterion.objective.count(on_host(batch)) if self.balancing_weight and self.training else 0
         if count and getattr(result, "aux_loss", None) is not None:
             loss = loss + result.aux_loss * (self.balancing_weight * count)
         return Output(None, loss)
 
-    def _run(self, inputs: dict[str, Any], batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
+    def _run(self, inputs: dict[str, Any], rows: torch.Size, batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
         result = self.model(**inputs)
-        return result, self.criterion(joined(ModelOutput(result.logits), self.context), batch, loss_weight)
+        prediction = joined(ModelOutput(in_rows(result.logits, rows)), self.context)
+        return result, self.criterion(prediction, batch, loss_weight)
 
 
 class _Catcher(nn.Module):
@@ -130,7 +133,7 @@ class ChunkedNetwork(PackedNetwork):
         prediction = joined(HiddenStates(hidden, head.weight, vocabulary), self.context)
         return self.criterion(prediction, batch, loss_weight)
 
-    def _run(self, inputs: dict[str, Any], batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
+    def _run(self, inputs: dict[str, Any], rows: torch.Size, batch: Batch, loss_weight: float) -> tuple[Any, Tensor]:
         head = self.model.get_submodule(self.head_name)
         catcher = _Catcher(head.weight.dtype)
         self.model.set_submodule(self.head_name, catcher)
@@ -138,7 +141,7 @@ class ChunkedNetwork(PackedNetwork):
             result = self.model(**inputs)
         finally:
             self.model.set_submodule(self.head_name, head)
-        return result, head(catcher.hidden, batch, loss_weight)
+        return result, head(in_rows(catcher.hidden, rows), batch, loss_weight)
 
 
 class UnpackedNetwork(nn.Module):

@@ -343,5 +343,5 @@ def text_of(content: Any, name: str) -> str:
         return str(content)
     if isinstance(content, list) and all(map(_is_text_part, content)):
         return "".join(part["text"] for part in content)
-    refuse_media({"content": content}, name)
+    refuse_media({"content": content}, name, takes_images=False)
     raise BadRecord(f"{name} must be text, not {described(content)}. Mend or remove the record.")

@@ -77,15 +77,15 @@ def refuse_other_tasks(fields: dict[str, Any], column_is_named: bool) -> None:
     refuse_media(fields, "this record")
 
 
-def refuse_media(fields: dict[str, Any], holder: str) -> None:
+def refuse_media(fields: dict[str, Any], holder: str, takes_images: bool = True) -> None:
     found = [name for name in MEDIA_FIELDS if name in fields and _is_filled(fields[name])]
     content = fields.get("content")
     for part in content if isinstance(content, list) else ():
         if isinstance(part, dict):
             names = [str(part["type"])] if "type" in part else [name for name in part if name in MEDIA_FIELDS]
             found += [name for name in names if not set(name.split("_")).isdisjoint(_MEDIA_TYPES)]
-    if found:
+    if found := [name for name in found if not (takes_images and "image" in name)]:
         raise BadRecord(
-            f"{holder} holds {found[0]!r}, and data=chat reads only text: the answer would be learned without the "
-            "image, video or sound that it is about. Remove such records."
+            f"{holder} holds {found[0]!r}, which is not read there: the model would answer without the image, video "
+            "or sound that it is asked about. Remove such records."
         )

@@ -56,7 +56,7 @@ def is_for_a_template(fields: dict[str, Any], prompt_names: tuple[str, ...]) -> 
     is_question = any(name in PROMPT_FIELDS and name != "prompt" for name in prompt_names[:1])
     parts = (structured(fields.get(role)) for role in ("prompt", "chosen", "rejected"))
     has_messages = not all(isinstance(part, str | None) for part in parts)
-    return is_question or has_messages or any(_is_filled(fields.get(role)) for role in _CHAT_ROLES)
+    return is_question or has_messages or any(_is_filled(fields.get(role)) for role in (*_CHAT_ROLES, "images"))
 
 
 def is_whole_conversation(side: Any) -> bool:

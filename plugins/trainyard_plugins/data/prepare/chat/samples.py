@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     text: str
     learned: list[Span]  # in characters
     inputs: list[Span]  # the texts of the system, the user and the tools
+    images: Sequence[Any] = ()
     place: str = ""  # of its record
 
 
@@ -44,13 +45,22 @@ class SampleMaker:
         self._data, self._tokenizer, self._template = data, tokenizer, ChatTemplate(data, tokenizer)
         self._special, self._memory, self._stops = SpecialTokens(tokenizer), Memory(), set[str]()
 
-    def samples(self, record: Any, notices: Notices) -> list[Sample]:
+    def with_template(self, source: str | None) -> "SampleMaker":
+        """Both count their stop tokens together."""
+        if source is None:
+            return self
+        other = SampleMaker(self._data, self._tokenizer)
+        other._template.chosen, other._stops = source, self._stops
+        return other
+
+    def samples(self, record: Any, notices: Notices, render: Callable[..., list[Sample]]) -> list[Sample]:
+        """`render` takes the conversation, the images beside it and the notices."""
         fields = self._with_input_in_prompt(record) if isinstance(record, dict) else {"messages": record}
         conversation = conversation_of(fields if isinstance(record, dict) else record, notices)
-        if self._data.learn == "as_in_trl" and _is_plain_pair(fields):
+        if self._data.learn == "as_in_trl" and _is_plain_pair(fields) and not fields.get("images"):
             return [self._without_template(*conversation.messages)] if conversation.learned else []
-        samples = self.of_conversation(conversation, notices)
-        if self._data.learn == "answers":
+        samples = render(conversation, fields.get("images"), notices)
+        if self._data.learn == "answers" or any(sample.images for sample in samples):  # which a rule then refuses
             return samples
         skips_prompt = self._data.learn == "as_in_trl" and "messages" not in fields
         return [
@@ -99,7 +109,7 @@ class SampleMaker:
         samples = self.of_conversation(given._replace(messages=filled), notices)
         if not samples or (at := samples[0].text.rfind(_STAND_IN)) < 0:
             return []
-        text, learned, inputs, _ = samples[0]
+        text, learned, inputs, *_ = samples[0]
 
         def moved(spans: list[Span]) -> list[Span]:
             return [(start - len(_STAND_IN) * (start > at), end - len(_STAND_IN) * (end > at)) for start, end in spans]

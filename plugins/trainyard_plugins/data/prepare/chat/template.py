@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,20 +54,35 @@ class ChatTemplate:
     """Renders through transformers. Only the bytes tokenizer, which works without that library, uses Jinja alone."""
 
     def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._chosen = tokenizer, chosen_template(data, bool(tokenizer.opening))
+        self._tokenizer, self.chosen = tokenizer, chosen_template(data, bool(tokenizer.opening))
         self._name = data.chat_template or f"The chat template of {tokenizer.name}"
 
     def source(self, arguments: dict[str, Any]) -> str:
         """Returns the template for a record. A tokenizer may have another one for records with tools."""
-        if self._chosen or not isinstance(self._tokenizer, HuggingFaceTokenizer):
-            return self._chosen or PLAIN_CHAT_TEMPLATE
+        if self.chosen or not isinstance(self._tokenizer, HuggingFaceTokenizer):
+            return self.chosen or PLAIN_CHAT_TEMPLATE
         try:
             return self._tokenizer.loaded.get_chat_template(tools=arguments.get("tools"))
         except ValueError as error:
+            if self._of_the_processor:
+                return self._of_the_processor
             raise Refused(
                 f"The tokenizer {self._tokenizer.name} has no chat template for these records. "
                 "Set data.chat_template=plain, or name a file with a Jinja template there."
             ) from error
+
+    @cached_property
+    def _of_the_processor(self) -> str | None:
+        """Older models with a tower keep their one template there."""
+        from transformers.utils import cached_file
+
+        named = pretrained_arguments(self._tokenizer.name)
+        repository, revision = named["pretrained_model_name_or_path"], named["revision"]
+        try:
+            file = cached_file(repository, "chat_template.json", revision=revision, local_files_only=True)
+            return json.loads(read_text(Path(file)))["chat_template"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
     def render(
         self, messages: list[Message], arguments: dict[str, Any], prompt: bool = False, mark_blocks: bool = False

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
-from trainyard_plugins.data.prepare.readers.tables import BATCH_ROWS, table_records, used_columns
+from trainyard_plugins.data.prepare.readers.tables import batch_rows, table_records, used_columns
 from trainyard_plugins.data.prepare.records import Record
 
 
@@ -18,7 +18,7 @@ def read_parquet(file: Path, stream: BinaryIO, data: Data) -> Iterator[Record]:
         # Buffered, or a row group of a gigabyte would be read whole.
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         columns = used_columns(file, table.schema_arrow.names, data)
-        batches = table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+        batches = table.iter_batches(batch_rows(columns, data), columns=columns, use_threads=False)
         rows = (fields for batch in batches for fields in batch.to_pylist())
         yield from table_records(file, rows, table.schema_arrow.names, data)
     except (pyarrow.ArrowException, UnicodeError) as error:

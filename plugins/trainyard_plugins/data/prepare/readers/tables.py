@@ -6,9 +6,19 @@ from typing import Any
 
 from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
-from trainyard_plugins.data.prepare.records import Record, lacks_field, mark_fields, plain_name, useful_fields
+from trainyard_plugins.data.prepare.records import (
+    IMAGE_FIELDS,
+    Record,
+    lacks_field,
+    mark_fields,
+    plain_name,
+    useful_fields,
+)
 
-BATCH_ROWS = 256
+
+def batch_rows(columns: Iterable[str], data: Data) -> int:
+    """A row may hold megabytes of images."""
+    return 16 if data.has_messages and not {*IMAGE_FIELDS}.isdisjoint(map(plain_name, columns)) else 256
 
 
 def used_columns(source: Path, names: Sequence[str], data: Data) -> list[str]:

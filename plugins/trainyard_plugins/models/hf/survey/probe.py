@@ -27,7 +27,7 @@ TOLERANCE = 1e-3
 LARGE_LOGIT = 100.0
 
 
-class _LogProbs(NextToken):
+class LogProbs(NextToken):
     def loss_sum(self, prediction: Prediction, batch: Batch, loss_weight: float) -> Tensor:
         return prediction.log_probs(batch["labels"])
 
@@ -118,7 +118,7 @@ class Probe:
         row = {"input_ids": torch.cat([tokens, self.document]), "labels": labels}
         row["position_ids"] = torch.cat([positions, torch.arange(len(self.document))])
         batch = DeviceBatch({name: tensor[None] for name, tensor in row.items()}, self.device)
-        network = network_for(route, model, Criterion(_LogProbs())).eval()
+        network = network_for(route, model, Criterion(LogProbs())).eval()
         with masks_checked():
             return network(batch, None, 1.0).loss_sum[0, -len(self.labels) :]
 
