@@ -51,7 +51,7 @@ matrix: $(VENV)/.dev
 families: $(VENV)/.dev
 	$(BIN)/python -m tools.families $(ARGS)
 
-BENCHMARKS ?= against_fsdp packing whole_step bare_update small_moments muon_step learning widths shards history training dry_run measured_plan sweep_dry_run fine_tuning adapters uploads preference rollouts data_preparation chat_preparation
+BENCHMARKS ?= against_fsdp packing whole_step bare_update small_moments muon_step learning widths shards history training dry_run measured_plan sweep_dry_run fine_tuning adapters uploads preference rollouts images data_preparation chat_preparation
 bench: $(VENV)/.dev
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 

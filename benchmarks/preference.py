@@ -10,17 +10,13 @@ TRL pads each batch of four pairs, half its default, to the longest. Trainyard p
 import argparse
 import json
 import math
-import os
 import random
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 
+from benchmarks.apart import cpu_trainer, hand_in, results_of, speeds, timed, trl_settings
 from benchmarks.fine_tuning import ANSWER_WORDS, MOST_WORDS, QUESTION_WORDS, SPREAD
 from benchmarks.layout import PLAIN
 from benchmarks.race import markdown_table
@@ -45,21 +41,11 @@ def write_records(path: Path, count: int, sides: list[str]) -> None:
 
 
 def ours(model: str, pairs: Path) -> Callable[[], object]:
-    import torch.distributed as dist
-
-    from trainyard.launch.start import check_and_prepare
-    from trainyard.resolver.checker import Checker
-    from trainyard_plugins.training.trainer import Trainer
-
     words = f"model=hf task=dpo data=preference data.seq_len={SEQ_LEN} batch.global_size=1 train.epochs=1".split()
-    words += [f"model.path={model}", f"data.path={pairs}", f"optimizer.lr={LR}", "cluster.device=cpu", *PLAIN]
-    report = check_and_prepare(Checker(launching=True), [*words, f"data.cache_dir={pairs.parent}"])
-    plan = report.plan
-    assert plan and "records-lost" not in [finding.rule for finding in report.findings], report.findings
-    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-    dist.init_process_group("gloo", init_method=f"file://{pairs.parent}/store", rank=0, world_size=1)
-    trainer = Trainer(plan)
-    return lambda: [trainer.step() for _ in range(plan.steps)]
+    trainer = cpu_trainer(
+        [*words, f"model.path={model}", f"data.path={pairs}", f"optimizer.lr={LR}", *PLAIN], pairs.parent
+    )
+    return lambda: [trainer.step() for _ in range(trainer.plan.steps)]
 
 
 def trl(model: str, pairs: Path, precomputes: bool) -> Callable[[], object]:
@@ -67,18 +53,10 @@ def trl(model: str, pairs: Path, precomputes: bool) -> Callable[[], object]:
     from trl import DPOConfig, DPOTrainer
 
     config = DPOConfig(
-        str(pairs.parent / "trl"),
         per_device_train_batch_size=PAIRS_IN_A_BATCH,
-        num_train_epochs=1,
-        learning_rate=LR,
         max_length=SEQ_LEN,
         precompute_ref_log_probs=precomputes,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        model_init_kwargs={"dtype": "float32"},
+        **trl_settings(pairs.parent, LR),
     )
     dataset = Dataset.from_list([json.loads(line) for line in pairs.read_text().splitlines()])
 
@@ -87,17 +65,6 @@ def trl(model: str, pairs: Path, precomputes: bool) -> Callable[[], object]:
             return timed(lambda: DPOTrainer._precompute_ref_logps(self, *arguments, **options))
 
     return Timed(model, args=config, train_dataset=dataset).train
-
-
-spent = {"seconds": 0.0, "cpu_seconds": 0.0}
-
-
-def timed(work: Callable[[], object]) -> object:
-    started, cpu_started = time.perf_counter(), time.process_time()
-    result = work()
-    spent["seconds"] += time.perf_counter() - started
-    spent["cpu_seconds"] += time.process_time() - cpu_started
-    return result
 
 
 def main() -> None:
@@ -111,25 +78,9 @@ def main() -> None:
             pairs, name = Path(folder, "pairs.jsonl"), arguments.contender
             write_records(pairs, arguments.pairs, ["chosen", "rejected"])
             timed(ours(arguments.model, pairs) if name == "Trainyard" else trl(arguments.model, pairs, name != "TRL"))
-        print("\n" + json.dumps(spent | {"peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
-        return
-    results = {}
-    for name in CONTENDERS:
-        command = [sys.executable, "-m", "benchmarks.preference", *sys.argv[1:], "--contender", name]
-        done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        results[name] = json.loads(done.stdout.splitlines()[-1])
-    header = ["", "pairs/s", "pairs/CPU s", "Trainyard's gain, by CPU time", "peak GiB"]
-    rows = [
-        [
-            name,
-            f"{arguments.pairs / result['seconds']:.3f}",
-            f"{arguments.pairs / result['cpu_seconds']:.3f}",
-            result["cpu_seconds"] / results["Trainyard"]["cpu_seconds"],
-            result["peak_kib"] / 2**20,
-        ]
-        for name, result in results.items()
-    ]
-    print(markdown_table(header, rows))
+        hand_in()
+    else:
+        print(markdown_table(*speeds(results_of("benchmarks.preference", CONTENDERS), arguments.pairs, "pairs")))
 
 
 if __name__ == "__main__":

@@ -9,17 +9,13 @@ none is left out of training. The clock runs over all steps, and not over loadin
 
 import argparse
 import json
-import os
 import random
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 
+from benchmarks.apart import cpu_trainer, hand_in, results_of, speeds, timed, trl_settings
 from benchmarks.race import markdown_table
 
 PROMPTS, SAMPLES, MAX_TOKENS, LR = 4, 8, 48, 1e-6
@@ -43,21 +39,11 @@ def write_prompts(path: Path, count: int) -> None:
 
 
 def ours(model: str, prompts: Path) -> Callable[[], float]:
-    import torch.distributed as dist
-
-    from trainyard.launch.start import check_and_prepare
-    from trainyard.resolver.checker import Checker
-    from trainyard_plugins.training.trainer import Trainer
-
     words = f"model=hf task=grpo data=prompts batch.global_size={PROMPTS} rollout.max_tokens={MAX_TOKENS}".split()
-    words += [f"model.path={model}", f"data.path={prompts}", f"optimizer.lr={LR}", "cluster.device=cpu"]
+    words += [f"model.path={model}", f"data.path={prompts}", f"optimizer.lr={LR}"]
     words += ["task.rewards=[trainyard_plugins.verification.stand_ins:arbitrary_reward]"]
-    report = check_and_prepare(Checker(launching=True), [*words, f"data.cache_dir={prompts.parent}"])
-    plan = report.plan
-    assert plan, report.findings
-    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-    dist.init_process_group("gloo", init_method=f"file://{prompts.parent}/store", rank=0, world_size=1)
-    trainer = Trainer(plan)
+    trainer = cpu_trainer(words, prompts.parent)
+    plan = trainer.plan
     trainer.prepare()
     return lambda: sum(trainer.step()["completion_tokens"] for _ in range(plan.steps)) / plan.steps
 
@@ -69,20 +55,12 @@ def trl(model: str, prompts: Path) -> Callable[[], float]:
     from trainyard_plugins.verification.stand_ins import arbitrary_reward
 
     config = GRPOConfig(
-        str(prompts.parent / "trl"),
         per_device_train_batch_size=SAMPLES,
         gradient_accumulation_steps=PROMPTS,
         num_generations=SAMPLES,
         max_completion_length=MAX_TOKENS,
-        num_train_epochs=1,
-        learning_rate=LR,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
         logging_steps=1,
-        model_init_kwargs={"dtype": "float32"},
+        **trl_settings(prompts.parent, LR),
     )
     dataset = Dataset.from_list([json.loads(line) for line in prompts.read_text().splitlines()])
     trainer = GRPOTrainer(model, arbitrary_reward, config, train_dataset=dataset)
@@ -95,15 +73,6 @@ def trl(model: str, prompts: Path) -> Callable[[], float]:
     return train
 
 
-def measured(contender: str, model: str, steps: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_prompts(prompts := Path(folder, "prompts.jsonl"), steps * PROMPTS)
-        train = (ours if contender == "Trainyard" else trl)(model, prompts)
-        started, cpu_started = time.perf_counter(), time.process_time()
-        result = {"tokens": train(), "seconds": time.perf_counter() - started, "cpu": time.process_time() - cpu_started}
-    return result | {"peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=2)
@@ -111,26 +80,13 @@ def main() -> None:
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contender:
-        print("\n" + json.dumps(measured(arguments.contender, arguments.model, arguments.steps)))
+        with tempfile.TemporaryDirectory() as folder:
+            write_prompts(prompts := Path(folder, "prompts.jsonl"), arguments.steps * PROMPTS)
+            hand_in(tokens=timed((ours if arguments.contender == "Trainyard" else trl)(arguments.model, prompts)))
         return
-    results, count = {}, arguments.steps * PROMPTS * SAMPLES
-    for name in CONTENDERS:
-        command = [sys.executable, "-m", "benchmarks.rollouts", *sys.argv[1:], "--contender", name]
-        done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        results[name] = json.loads(done.stdout.splitlines()[-1])
-    header = ["", "completions/s", "completions/CPU s", "their tokens", "Trainyard's gain, by CPU time", "peak GiB"]
-    rows = [
-        [
-            name,
-            count / one["seconds"],
-            count / one["cpu"],
-            one["tokens"],
-            one["cpu"] / results["Trainyard"]["cpu"],
-            one["peak_kib"] / 2**20,
-        ]
-        for name, one in results.items()
-    ]
-    print(markdown_table(header, rows))
+    results = results_of("benchmarks.rollouts", CONTENDERS)
+    header, rows = speeds(results, arguments.steps * PROMPTS * SAMPLES, "completions")
+    print(markdown_table([*header, "their tokens"], [[*row, results[row[0]]["tokens"]] for row in rows]))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def list_checks(device: str, has_several: bool) -> list[Check]:
 
     checks = [
         tests("defaults", 120, "-v", "tests/engines/test_defaults_on_gpu.py"),
-        tests("tasks", 60, "-v", "tests/engines/test_tasks_on_gpu.py"),
+        tests("tasks", 90, "-v", "tests/engines/test_tasks_on_gpu.py"),
         tests("kernels", 80, "-v", "tests/models/test_kernels_on_gpu.py"),
         tests("optimizer", 65, "-q", *kernels),
         tests("training", 150, "-v", "tests/engines/test_on_gpu.py"),

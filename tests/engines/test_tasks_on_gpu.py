@@ -1,4 +1,4 @@
-"""Sampling, GRPO and distillation, with all else left to be chosen."""
+"""Sampling, GRPO, distillation and images, with all else left to be chosen."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from tests.support.device_runs import assert_verified
 from tests.support.hf_models import save_model
 from tests.support.plans import plan_for
 from tests.support.rollouts import REWARDS, write_prompts
+from tests.support.vision import save_vision_model, write_chats
 
 pytestmark = needs_devices(1)
 MACHINE = [f"cluster.device={DEVICE}", "cluster.procs_per_node=1"]
@@ -26,3 +27,13 @@ def test_verify_says_yes_to_learning_from_own_answers(family, keys, tmp_path):
     asked = ["data=prompts", write_prompts(tmp_path / "p.jsonl"), "rollout.max_tokens=6", "batch.global_size=2"]
 
     assert_verified(plan_for(*MACHINE, *asked, "model=hf", f"model.path={model}", *keys.format(model=model).split()))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"), [("qwen3_vl", "lora.rank=4"), ("gemma3", "model.train_vision=[tower,projector]")]
+)
+def test_verify_says_yes_to_images(family, keys, tmp_path):
+    """Gemma's images bring a mask, and so take another kernel."""
+    model, data = save_vision_model(tmp_path / "model", family), write_chats(tmp_path)[1]
+
+    assert_verified(plan_for(*MACHINE, *data, "model=hf", f"model.path={model}", "batch.global_size=2", keys))

@@ -1,19 +1,16 @@
 """Packed chats with images, against transformers on each chat alone."""
 
 import json
-import re
 
 import pytest
 import torch
-import torch.nn.functional as F
-from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from tests.resolver.asking import check, found
 from tests.support import hf_runs
 from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
-from tests.support.vision import FAMILIES, write_chats
+from tests.support.vision import FAMILIES, loss_in_transformers, write_chats
 from trainyard_plugins.base.batch import FILLER
 from trainyard_plugins.data.images.processor import _loaded
 from trainyard_plugins.training.trainer import Trainer
@@ -38,33 +35,6 @@ def one_epoch_in_a_step(ranks, *asked):
     """All rows in one global batch."""
     rows = plan_for(*SGD, *asked).data.samples
     return plan_for(*SGD, *asked, f"batch.global_size={rows}", f"cluster.procs_per_node={ranks}")
-
-
-def loss_in_transformers(model, processor, records, folder):
-    total = count = 0
-    for record in records:
-        messages = [
-            {
-                "role": message["role"],
-                "content": [
-                    {"type": "image"} if text == "<image>" else {"type": "text", "text": text}
-                    for text in re.split("(<image>)", message["content"])
-                ],
-            }
-            for message in record["messages"]
-        ]
-        images = [Image.open(folder / name) for name in record.get("images", ())]
-        text = processor.apply_chat_template(messages, tokenize=False)
-        inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")
-        tokens = inputs["input_ids"][0]
-        spelt = "".join(map(chr, tokens.tolist()))
-        answers = re.finditer(f"assistant:\n([a-z]+{chr(256)})", spelt)
-        places = torch.tensor([place for answer in answers for place in range(*answer.span(1))])
-        total += F.cross_entropy(
-            model(**inputs, use_cache=False).logits[0, places - 1], tokens[places], reduction="sum"
-        )
-        count += len(places)
-    return total / count
 
 
 @pytest.mark.parametrize("family", [pytest.param(name, marks=[slow] * (name != "qwen3_vl")) for name in FAMILIES])

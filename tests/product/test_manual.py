@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import metrics, succeeded, trainyard
+from tests.support.vision import chat, picture
 from trainyard.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +51,8 @@ def folder(tmp_path, monkeypatch):
         "books/a/b.txt": text * 9,
         "hostfile": "a slots=8\nb slots=8\n",
         "ds_config.json": json.dumps(zero),
+        "sums.jsonl": "".join(f'{{"question": "{n} + 1?", "answer": "{n + 1}"}}\n' for n in range(20)),
+        "pictures.jsonl": f"{json.dumps(chat(0, 1))}\n" * 8,
     }
     for page in PAGES:  # a YAML example says in its first line where it goes
         for block in blocks(page, "yaml"):
@@ -60,6 +63,7 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).write_text(content)
     shutil.copy(ROOT / "tests/support/chat.jsonl", tmp_path / "chats.jsonl")
     shutil.copy(ROOT / "tests/support/pairs.jsonl", tmp_path)
+    picture(0).save(tmp_path / "0-0.png")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     return tmp_path
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import succeeded, trainyard
+from tests.support.vision import write_chats
 from trainyard import check
 from trainyard.config.tree import BUILT_IN
 from trainyard.plan.data import SAMPLE
 
 RECIPES = sorted(path.stem for path in (BUILT_IN / "experiment").glob("*.yaml"))
-NEEDS_THE_HUB = {"laptop_finetune", "dpo", "qlora_24gb", "grpo", "distill"}
+NEEDS_THE_HUB = {"laptop_finetune", "dpo", "qlora_24gb", "grpo", "distill", "images"}
 # verify keeps tp as it is, and each rank is a process.
 FEWER_RANKS = {
     "llama3_70b_64gpu": ["parallel.tp=2", "parallel.pp=2", "check.waive=[device-memory]"],
@@ -29,6 +30,8 @@ def own_data(name, folder):
             "".join(f'{{"question": "{n}+1?", "answer": "{n + 1}"}}\n' for n in range(8))
         )
         return [f"data.path={folder / 'sums.jsonl'}"]
+    if name == "images":
+        return write_chats(folder, (1, 0))[1]
     if name != "llama3_8b_128k":
         return []
     (folder / "long.txt").write_text(SAMPLE.read_text() * 20)

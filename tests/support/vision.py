@@ -1,9 +1,11 @@
 """Tiny random vision-language models with their real processors, and chats with images."""
 
 import json
+import re
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -29,7 +31,7 @@ def template(mark):
     )
 
 
-def _tokenizer(tokens):
+def tokenizer_with(tokens):
     plain = byte_tokenizer()
     return type(plain)(
         tokenizer_object=plain.backend_tokenizer,
@@ -44,7 +46,7 @@ def _image_processor(name, **settings):
 
 
 def _llava():
-    tokenizer = _tokenizer({"image_token": "<image>"})
+    tokenizer = tokenizer_with({"image_token": "<image>"})
     images = _image_processor("CLIPImageProcessor", size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
     settings = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
     config = {
@@ -56,7 +58,7 @@ def _llava():
 
 
 def _gemma3():
-    tokenizer = _tokenizer(
+    tokenizer = tokenizer_with(
         {"boi_token": "<start_of_image>", "image_token": "<image_soft>", "eoi_token": "<end_of_image>"}
     )
     images = _image_processor("Gemma3ImageProcessor", size={"height": 32, "width": 32})
@@ -72,7 +74,7 @@ def _gemma3():
 
 
 def _qwen(kind, text, vision, sections):
-    tokenizer = _tokenizer(QWEN_TOKENS)
+    tokenizer = tokenizer_with(QWEN_TOKENS)
     images = _image_processor(
         "Qwen2VLImageProcessor", patch_size=8, size={"shortest_edge": 256, "longest_edge": 1 << 15}
     )
@@ -102,14 +104,19 @@ FAMILIES = {
 }
 
 
+@torch.no_grad()
+def shaken(model):
+    """Gains of 1, and weights of 0 or near it, would hide a mix-up."""
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
 def save_vision_model(folder, family):
     processor, settings = FAMILIES[family]()
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **settings))
-    with torch.no_grad():
-        for parameter in model.parameters():  # gains of 1, and weights of 0 or near it, would hide a mix-up
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    model.save_pretrained(folder)
+    shaken(model).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
@@ -134,3 +141,34 @@ def write_chats(folder, counts=(1, 0, 2, 1, 1, 0, 1, 2)):
         picture(number).save(folder / name)
     (folder / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     return records, ["data=chat", f"data.path={folder / 'chats.jsonl'}"]
+
+
+def loss_in_transformers(model, processor, records, folder):
+    total = count = 0
+    for record in records:
+        messages = [
+            {
+                "role": message["role"],
+                "content": [
+                    {"type": "image"} if text == "<image>" else {"type": "text", "text": text}
+                    for text in re.split("(<image>)", message["content"])
+                ],
+            }
+            for message in record["messages"]
+        ]
+        images = [Image.open(folder / name) for name in record.get("images", ())]
+        text = processor.apply_chat_template(messages, tokenize=False)
+        if images:
+            inputs = processor(text=[text], images=[images], return_tensors="pt").to(torch.float32)
+        else:
+            inputs = processor.tokenizer([text], return_tensors="pt")
+        inputs.pop("labels", None)
+        tokens = inputs["input_ids"][0]
+        spelt = "".join(map(chr, tokens.tolist()))
+        answers = re.finditer(f"assistant:\n([a-z]+{chr(256)})", spelt)
+        places = torch.tensor([place for answer in answers for place in range(*answer.span(1))])
+        total += F.cross_entropy(
+            model(**inputs, use_cache=False).logits[0, places - 1], tokens[places], reduction="sum"
+        )
+        count += len(places)
+    return total / count

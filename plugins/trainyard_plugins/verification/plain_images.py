@@ -19,7 +19,7 @@ class PlainImages:
     def of_documents(self, batch: Batch, count: int) -> list[list[Any]]:
         if IMAGE_SAMPLES not in batch:
             return [[]] * count
-        found = []
+        found: list[list[Any]] = []
         for index, positions in zip(batch[IMAGE_SAMPLES].tolist(), batch["position_ids"], strict=True):
             own, documents = self.rows.images_of(index), int((positions == 0).sum())
             found += [*own, *[[]] * documents][:documents]

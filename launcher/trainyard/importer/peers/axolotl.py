@@ -61,9 +61,10 @@ _CHANGED = {
     "set it in tracker.args": r"wandb_\w+",
 }
 _LACKING = {
-    "training on images or sound": r"processor_type skip_prepare_dataset freeze_mm_modules image_\w+",
+    "images or sound, whose jobs are not imported. data=chat reads images": "processor_type skip_prepare_dataset "
+    r"freeze_mm_modules image_\w+",
     "quantisation-aware training": r"qat nvfp4_\w+ dsv4_fp4_\w+ use_onebitllms",
-    "rollouts": "trl vllm ebft",
+    "rollouts, whose jobs are not imported. Write it with task=grpo": "trl vllm ebft",
     "a base in GPTQ's format": r"gptq\w*",
     "Axolotl's own form of Llama 4's experts": "llama4_linearized_experts",
     "a changed config.json. Change it in a copy of the model": r"model_config overrides_of_model_config",

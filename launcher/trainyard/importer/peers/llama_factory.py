@@ -121,7 +121,7 @@ def _sources(job: Job, key: str, folder: Path, described: dict[str, Any]) -> lis
             entry.get("hf_hub_url") or (entry.get("file_name") and folder / str(entry["file_name"])),
         )
         if not columns.keys().isdisjoint(("images", "videos", "audios")):
-            job.refuse(key, "it needs training on images or sound")
+            job.refuse(key, "it needs images or sound, whose jobs are not imported. data=chat reads images")
         elif not where or entry.keys() & {"folder", "num_samples", "script_url"} or not columns.keys() <= roles.keys():
             job.refuse(key, f"it needs {name} to be a whole file or data set on the hub, with the usual columns")
         elif not all(tag in _USUAL_TAGS for tag in entry.get("tags", {}).values()):

@@ -20,7 +20,8 @@ _CHANGED = {
     "the samples come in another order": "shuffle_dataset data_seed",
 }
 _LACKING = {
-    "rollouts": r"reward_funcs reward_model_name_or_path num_generations use_vllm vllm_\w+ max_completion_length",
+    "rollouts, whose jobs are not imported. Write it with task=grpo": "reward_funcs reward_model_name_or_path "
+    r"num_generations use_vllm vllm_\w+ max_completion_length",
     "another end token. Set it in a copy of the tokenizer": "eos_token",
     "another preference loss": r"loss_weights ld_alpha f_\w+ use_weighting sync_ref_model ref_model_\w+",
 }

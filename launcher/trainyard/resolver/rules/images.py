@@ -1,14 +1,30 @@
 """Chats with images."""
 
+import re
 from collections.abc import Iterator
+from typing import Any
 
 from trainyard.plan.survey import PACKED_ROUTES
-from trainyard.resolver.choices.images import vision_groups
 from trainyard.resolver.draft import Draft
 from trainyard.resolver.findings import WARNING, Problem
 from trainyard.resolver.rules.rule import rule
 
 _DEGREES = ("parallel.tp", "parallel.pp", "parallel.cp")
+
+
+def vision_groups(draft: Draft) -> list[dict[str, Any]]:
+    """Returns the entries of optimizer.groups for the parts' own rates. A projector may lie within its tower."""
+    parts, groups = draft.facts.survey.vision if draft.facts.survey else {}, list[dict[str, Any]]()
+    names = {part: "|".join(map(re.escape, parts.get(part, ()))) for part in ("projector", "tower")}
+    for part, modules in names.items():
+        if (
+            modules
+            and draft.config.has_effect(f"optimizer.{part}_lr")
+            and (rate := draft.config[f"optimizer.{part}_lr"])
+        ):
+            besides = f"(?!({names['projector']})[.])" if part == "tower" and names["projector"] else ""
+            groups.append({"pattern": f"^{besides}({modules})[.]", "lr": rate})
+    return groups
 
 
 @rule("sees-images", keys=("model.path", "data.path"))

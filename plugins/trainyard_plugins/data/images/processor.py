@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -49,9 +50,10 @@ def _loaded(name: str) -> Any:
     try:
         return AutoProcessor.from_pretrained(**named)
     except (ImportError, OSError, ValueError, TypeError):
-        if find_spec("torchvision"):
-            raise
-        return _without_video(PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(**named))]).from_pretrained(**named)
+        with suppress(Exception):  # the first error says more
+            kind = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(**named))]
+            return _without_video(kind).from_pretrained(**named)
+        raise
 
 
 class Processor:

@@ -64,7 +64,7 @@ class _File:
         if not fits:
             fix = f"The file began with {_spelt(self.form)}. Put each form in a file of its own, and list the files."
             self.counts.note(Notice.OTHER_FORM, _spelt(schema.form), record.place, fix)
-        values = {}
+        values: dict[str, Any] = {}
         for role, names in schema.roles.items():
             is_single = len(names) == 1 and names[0] not in TELLING_FIELDS
             if role == "images" and not is_single:

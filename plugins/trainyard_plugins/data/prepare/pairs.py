@@ -49,8 +49,8 @@ class Pairs:
                     chosen, rejected = self._text_pair(pair.plain, next(of_texts), [next(of_texts), next(of_texts)])
                     yield Pair(chosen, rejected, place=pair.place)
                 else:
-                    (chosen, rejected), seen = zip(next(of_chats), next(of_chats), strict=True)
-                    yield Pair(chosen, rejected, seen, pair.place)
+                    (chosen, first), (rejected, second) = next(of_chats), next(of_chats)
+                    yield Pair(chosen, rejected, (first, second), pair.place)
 
     def _render(self, value: Any, notices: Notices) -> list[_Rendered]:
         pair = pair_of(value, notices)

@@ -1,6 +1,7 @@
 """Attention under a mask that a family brings, as where an image's tokens all see each other."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -28,4 +29,5 @@ class OwnMask:
         # With a mask, CUDA's fused kernel wants a key for each head.
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
         parts = zip(*(part.to(dtype).split(lengths, dim=2) for part in (q, k, v)), self._masks, strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*part, dropout, scale=scale) for part in parts], dim=2)
+        attend = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+        return torch.cat([attend(*part) for part in parts], dim=2)

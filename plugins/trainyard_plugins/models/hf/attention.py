@@ -32,8 +32,8 @@ def install_attention(model: Any) -> Collection[str]:
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _window)
     text_config = model.config.get_text_config()
-    configs = (getattr(module, "config", None) for tower in towers(model) for module in tower.modules())
-    apart = [
+    configs = (module.config for tower in towers(model) for module in tower.modules() if hasattr(module, "config"))
+    apart: list[Any] = [
         one for one in configs if hasattr(one, "sub_configs") and one is not model.config and one is not text_config
     ]
     kept = [(config, config._attn_implementation) for config in apart]

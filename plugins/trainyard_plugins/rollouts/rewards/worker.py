@@ -42,11 +42,12 @@ def load(path: str | None, arguments: list[str]) -> Callable[..., Any]:
         module = module_from_spec(spec)
         sys.modules.setdefault(script.stem, module)
         spec.loader.exec_module(module)
-        function = getattr(module, name)
+        function: Any = getattr(module, name)
     else:
         sys.path.append(str(Path.cwd()))
         function = pkgutil.resolve_name(path)
-    return function() if inspect.isclass(function) else function
+    made: Any = function() if inspect.isclass(function) else function
+    return made
 
 
 def _called(function: Callable[..., Any], question: dict[str, Any], logged: dict[str, list[Any]]) -> Any:

@@ -62,7 +62,7 @@ def _parts(message: Message) -> list[Any]:
     content = message.get("content") or []
     parts = [{"type": "image", "image": image} for image in _listed(message.get("images"))]
     for part in content if isinstance(content, list) else [content]:
-        text = part.get("text", part.get("value")) if isinstance(part, dict) and not _is_image(part) else part
+        text: Any = part.get("text", part.get("value")) if isinstance(part, dict) and not _is_image(part) else part
         is_text = isinstance(text, str) and (text is part or part.get("type", "text") in ("text", "input_text"))
         if not is_text:
             parts.append(part)

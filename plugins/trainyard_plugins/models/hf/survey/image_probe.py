@@ -20,7 +20,7 @@ from trainyard_plugins.models.hf.survey.probe import TOLERANCE, LogProbs, quietl
 from trainyard_plugins.objectives.criterion import Criterion
 
 TRIAL_PIXELS = 256 * 256  # many processors would make a dozen tiles of the smallest image
-SIZES = ([(140, 84)], [], [(64, 120), (96, 96)])  # of each chat's images
+SIZES: tuple[list[tuple[int, int]], ...] = ([(140, 84)], [], [(64, 120), (96, 96)])  # of each chat's images
 ANSWER_TOKENS = 4  # at each chat's end, which are compared
 
 
@@ -50,7 +50,7 @@ class ImageProbe:
             else tokenizer([text], add_special_tokens=False, return_tensors="pt")
         )
         return {
-            name: value.to(self.device)
+            name: value.to(self.device, torch.float32 if value.is_floating_point() else None)
             for name, value in made.items()
             if isinstance(value, Tensor) and name != "labels"
         }
@@ -67,10 +67,16 @@ class ImageProbe:
     def own_logits(self) -> Tensor:
         """Raises whatever the family does, if it cannot take its own processor's output."""
         self.chats, plain = list(map(self._alone, self.images)), self.build(attn_implementation="eager").eval()
-        return torch.cat([plain(**chat, use_cache=False).logits[0, -ANSWER_TOKENS:] for chat in self.chats]).float()
+        first, tokens = self.chats[0], self.chats[0]["input_ids"]
+        altered = first | {"input_ids": torch.cat([tokens[:, :-1], tokens[:, -ANSWER_TOKENS, None]], dim=1)}
+        *own, other = (plain(**chat, use_cache=False).logits[0, -ANSWER_TOKENS:] for chat in (*self.chats, altered))
+        self.looks_ahead = (own[0] - other)[:-1].abs().max() > TOLERANCE * other.std() + 1e-5
+        return torch.cat(own).float()
 
     @torch.no_grad()
     def problem(self, route: str, logits: Tensor) -> str | None:
+        if self.looks_ahead:
+            return "Beside an image each token sees later ones, so it would learn to copy them."
         self.network = network_for(route, self.build(), Criterion(LogProbs())).eval()
         try:
             row = self._row(self.chats, self.images)

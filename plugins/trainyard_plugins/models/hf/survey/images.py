@@ -1,6 +1,7 @@
 """Answers the launcher's question of whether a model can train on images."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +20,8 @@ from trainyard_plugins.models.hf.survey.image_probe import TRIAL_PIXELS, ImagePr
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures, parameter_count, with_vocabulary
 from trainyard_plugins.models.hf.survey.probe import quietly
 
+TOWER, _OF_DEPTH = "vision_config", re.compile("layer|depth|blocks|indexes")
+
 
 def answer(config_json: str, processor: str, template: str | None) -> dict[str, Any]:
     with TemporaryDirectory() as folder, quietly(), torch.random.fork_rng(devices=[]):
@@ -33,7 +36,7 @@ def answer(config_json: str, processor: str, template: str | None) -> dict[str, 
 
 def _survey(config: Any, processor: Processor, template: str | None) -> ImageSurvey:
     cause = "no small model of its build could be made"
-    for small in [config] if parameter_count(config) <= SMALL_PARAMETERS else _with_own_tokens(config):
+    for small in [config] if parameter_count(config) <= SMALL_PARAMETERS else with_own_tokens(config):
 
         def build(small: Any = small, **options: str) -> Any:
             torch.manual_seed(0)
@@ -49,7 +52,10 @@ def _survey(config: Any, processor: Processor, template: str | None) -> ImageSur
             return ImageSurvey(problem=f"{problem} Name another model.")
         settings = {name: value for name, value in small.to_dict().items() if name != TRAINED_VISION}
         return ImageSurvey(same_path=probe.has_one_path(), miniature=settings)
-    return ImageSurvey(problem=f"In transformers, a miniature of it does not run on them: {cause}. Name another model.")
+    fix = "If the model itself does, add check.waive=[sees-images]: it is then tried before step 1."
+    return ImageSurvey(
+        problem=f"A miniature of it does not run on them in transformers: {cause}. {fix}", same_path=False
+    )
 
 
 @torch.no_grad()
@@ -61,12 +67,16 @@ def _with_no_zeros(model: Any) -> Any:
     return model
 
 
-def _with_own_tokens(config: Any) -> Iterator[Any]:
+def with_own_tokens(config: Any) -> Iterator[Any]:
     """Yields miniatures that take the real processor's tokens, and whose tower ends at their text side's width."""
     large, width = config.to_dict(), config.get_text_config().hidden_size
-    for small in miniatures(config):
-        settings = _restored(with_vocabulary(small.to_dict(), large), large, width, small.get_text_config().hidden_size)
-        yield type(config).from_dict(settings)
+    for number, small in enumerate(miniatures(config)):
+        candidates = [with_vocabulary(small.to_dict(), large)]
+        if not number and large.get(TOWER):  # a tower's widths may be tied in any way, so it is also tried with its own
+            depths = {name: value for name, value in candidates[0][TOWER].items() if _OF_DEPTH.search(name)}
+            candidates.append(candidates[0] | {TOWER: large[TOWER] | depths})
+        for settings in candidates:
+            yield type(config).from_dict(_restored(settings, large, width, small.get_text_config().hidden_size))
 
 
 def _restored(small: dict[str, Any], large: dict[str, Any], width: int, small_width: int) -> dict[str, Any]:
