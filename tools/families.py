@@ -43,7 +43,8 @@ routes.
 On [images](images.md), {sees} of the {seeing} types with a tower train, `check` refuses {blind}, and {sees_fails}
 pass it and then fail. There a type *trains* if packed chats with one, no and two images give transformers' loss and
 gradient's norm, with the tower training too, and a miniature of the type's default size passes the check. The rest
-were *not built*: no tiny model ran with a processor made from defaults. `check` tries the model that you name.
+were *not built*: no tiny model ran with a processor made from defaults. Some types need
+torchvision. `check` tries the model that you name.
 
 | Type | Text | Route, or cause | Images |
 |---|---|---|---|

@@ -2,17 +2,22 @@
 
 import json
 
+import peft
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForImageTextToText
 
 from tests.resolver.asking import check, found
 from tests.support import hf_runs
+from tests.support.families import TRAINS
+from tests.support.image_families import try_images
 from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
 from tests.support.vision import FAMILIES, loss_in_transformers, write_chats
 from trainyard_plugins.base.batch import FILLER
-from trainyard_plugins.data.images.processor import _loaded
+from trainyard_plugins.data.images.processor import Processor, _loaded
+from trainyard_plugins.models.hf.survey.image_probe import ImageProbe
 from trainyard_plugins.training.trainer import Trainer
 from trainyard_plugins.verification.comparison import compare, gather_weights
 from trainyard_plugins.verification.verdict import plan_faults
@@ -128,13 +133,15 @@ def test_the_export_is_the_whole_model_with_its_processor(keys, vision_model, tm
     expected = on_ranks(1, steps, one_epoch_in_a_step(1, *asked, "train.steps=2"))[0][0][1]["loss"]
     on_ranks(1, hf_runs.train_on_rank, one_epoch_in_a_step(1, *asked, f"run.dir={run}"))
 
-    assert cli("export", run, tmp_path / "out")[0] == 0
+    for name in ("out", *["adapter"] * bool(keys)):
+        done = json.loads(cli("export", run, tmp_path / name, "--json", *["--adapter"] * (name != "out"))[1])
+        model = eval(done["load_with"], {"transformers": transformers, "peft": peft})
+        loss = loss_in_transformers(model, _loaded(str(tmp_path / "out")), records, tmp_path)
+        assert loss.item() == pytest.approx(expected, rel=1e-4)
 
-    model, loading = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
+    _, loading = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(loading.values())
     assert "trainyard" not in (tmp_path / "out/config.json").read_text()
-    loss = loss_in_transformers(model, _loaded(str(tmp_path / "out")), records, tmp_path)
-    assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -173,3 +180,22 @@ def test_the_estimate_counts_the_towers_activations(vision_model, tmp_path):
 
     assert trained.estimated_memory["activations"] > frozen.estimated_memory["activations"]
     assert trained.estimated_memory["gradients"] > frozen.estimated_memory["gradients"]
+
+
+@slow
+@pytest.mark.parametrize("family", ["idefics2", "qwen2_vl"])
+def test_a_sample_of_the_table_of_families(family, tmp_path):
+    assert on_ranks(1, try_images, family, tmp_path) == [(TRAINS, "")]
+
+
+def test_a_model_that_sees_its_answer_beside_an_image_is_refused(vision_model):
+    """As a prefix model does, if its processor marks the whole chat as the prefix."""
+
+    def build(**options):
+        model = AutoModelForImageTextToText.from_pretrained(vision_model("llava"), **options)
+        model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits + logits[:, -1:])
+        return model
+
+    probe = ImageProbe(build, Processor(str(vision_model("llava")), None), None, torch.device("cpu"))
+
+    assert "sees later ones" in probe.problem("packed", probe.own_logits())

@@ -126,3 +126,10 @@ def test_sweeps_rank_by_the_highest_held_out_reward(prompts):
     ranked = with_metric(config.sweep, [config], None)
 
     assert (ranked.metric, ranked.goal) == ("eval_reward", "max")
+
+
+def test_a_table_without_prompts_is_told_how_to_name_them(tmp_path):
+    (tmp_path / "p.csv").write_text("frage,answer\nWhy?,4\n")
+
+    with pytest.raises(Refused, match=r"no field prompt or question. Found: frage, answer.*data.fields.prompt=NAME"):
+        prepared(f"data.path={tmp_path}/p.csv")

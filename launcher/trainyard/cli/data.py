@@ -67,7 +67,8 @@ def run(arguments: Namespace) -> int:
     colour = uses_colour(sys.stdout)
     lines = [line for sample in shown["preview"] for line in _sample_lines(sample, colour)]
     if lines:
-        lines[:0] = [f"The model learns to predict all but {_masked('masked tokens', colour)}.", ""]
+        learns = "from its own answers to these" if plan.config.data.has_prompts else "to predict all but"
+        lines[:0] = [f"The model learns {learns} {_masked('masked tokens', colour)}.", ""]
     lines += [line for finding in report.findings for line in finding_lines(finding, colour)]
     lines += [f"{name:10} {text}" for name, text in _count_rows(shown, plan)]
     _print(lines)

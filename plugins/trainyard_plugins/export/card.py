@@ -63,7 +63,8 @@ def _header(plan: Plan, adapter: bool) -> dict[str, Any]:
     config, header = plan.config, dict[str, Any]()
     if not config.model.is_custom:
         header["library_name"] = "peft" if adapter else "transformers"
-        header["pipeline_tag"] = "text-classification" if config.task.has_score_head else "text-generation"
+        writes = "image-text-to-text" if config.model.sees else "text-generation"
+        header["pipeline_tag"] = "text-classification" if config.task.has_score_head else writes
     # The hub refuses a card that names a folder here. Only what came from the hub has a commit.
     if config.model.pretrained and config.model.revision and "model.path" not in plan.references:
         header |= {"base_model": config.model.path, "base_model_relation": "adapter" if adapter else "finetune"}

@@ -8,10 +8,27 @@ from trainyard.plan import Plan
 VLLM_RANK = 16  # the largest that it takes unless it is told
 
 
+def _auto_kind(plan: Plan) -> str:
+    if plan.config.task.has_score_head:
+        return "SequenceClassification"
+    if plan.config.model.sees:
+        return "ImageTextToText"
+    if not plan.config.model.is_hugging_face:
+        return "CausalLM"
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # a model of the user's own is exported without it
+
+    from trainyard_plugins.models.hf.architecture import load_config
+
+    return "CausalLM" if type(load_config(plan)) in MODEL_FOR_CAUSAL_LM_MAPPING else "MultimodalLM"
+
+
 def load_line(plan: Plan, out: Path, adapter: bool) -> str:
-    kind = "SequenceClassification" if plan.config.task.has_score_head else "CausalLM"
+    kind = _auto_kind(plan)
     if not adapter:
         return f"transformers.AutoModelFor{kind}.from_pretrained({str(out)!r})"
+    if kind in ("ImageTextToText", "MultimodalLM"):  # PEFT has no auto class for these
+        base = f"transformers.AutoModelFor{kind}.from_pretrained({plan.config.model.path!r})"
+        return f"peft.PeftModel.from_pretrained({base}, {str(out)!r})"
     arguments = [repr(str(out))]
     if plan.config.task.has_score_head:  # an adapter has no config.json to say these
         arguments.append("num_labels=1")

@@ -143,8 +143,8 @@ def lacks_field(names: Iterable[str], data: Data) -> str:
         fitting.append("chat")
     fitting = [kind for kind in fitting if kind != data.kind and has_rejected == (kind == "preference")]
     other = f", or use data={fitting[0]}" if fitting else ""
-    wanted_text = " or ".join(MAIN_FIELDS[data.kind])
-    roles = {COLUMN_ROLES[data.kind]: MAIN_FIELDS[data.kind]}
+    usual_names = MAIN_FIELDS.get(data.kind, ("prompt", "question"))
+    wanted_text, roles = " or ".join(usual_names), {COLUMN_ROLES[data.kind]: usual_names}
     if data.kind == "chat":
         wanted_text += ", and no pair such as instruction and output"
         roles = {"prompt": PROMPT_FIELDS, "answer": ANSWER_FIELDS}
