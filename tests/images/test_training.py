@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.resolver.asking import check, found
 from tests.support import hf_runs
+from tests.support.commands import losses, metrics, succeeded, trainyard
 from tests.support.families import TRAINS
 from tests.support.image_families import try_images
 from tests.support.plans import plan_for
@@ -199,3 +200,19 @@ def test_a_model_that_sees_its_answer_beside_an_image_is_refused(vision_model):
     probe = ImageProbe(build, Processor(str(vision_model("llava")), None), None, torch.device("cpu"))
 
     assert "sees later ones" in probe.problem("packed", probe.own_logits())
+
+
+@slow
+def test_a_run_resumes_in_another_layout_and_is_evaluated(vision_model, tmp_path):
+    asked = [*write_chats(tmp_path)[1], "model=hf", f"model.path={vision_model('llava')}", EVERYTHING]
+    asked += ["data.eval_fraction=0.3", "batch.global_size=2", "schedule=constant", "schedule.warmup_steps=0"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+
+    succeeded(trainyard("train", *asked, "train.steps=3", f"run.dir={whole}"))
+    succeeded(trainyard("train", *asked, "train.steps=1", f"run.dir={broken}"))
+    succeeded(
+        trainyard("train", *asked, "train.steps=3", f"run.dir={broken}", "cluster.procs_per_node=2", "sharding.stage=3")
+    )
+
+    assert losses(broken) == pytest.approx(losses(whole), rel=1e-5)
+    assert metrics(broken)[-1]["eval_loss"] == pytest.approx(metrics(whole)[-1]["eval_loss"], rel=1e-5)
