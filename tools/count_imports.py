@@ -11,8 +11,10 @@ from pathlib import Path
 from trainyard.errors import Refused
 from trainyard.importer import import_config
 
-# Their config imports, and the check then refuses the model.
+# Their config imports, and the check then refuses the model or the data.
 _QUANTISED = re.compile(r"awq|gptq|aqlm|nvfp4", re.IGNORECASE)
+_OF_SOUND = re.compile("audio", re.IGNORECASE)
+_SEES_NO_IMAGES = re.compile(r"llama-3\.2|llama-4|gemma-3n", re.IGNORECASE)  # see docs/families.md
 
 
 def need_of(path: Path) -> str | None:
@@ -22,8 +24,13 @@ def need_of(path: Path) -> str | None:
         return str(error).removeprefix(str(path))
     if _QUANTISED.search(job.values.get("model.path", "")):
         return "it needs a base that is quantised already"
+    if job.values.get("model.train_vision") is not None:
+        if _OF_SOUND.search(str(job.values.get("data.dataset"))):
+            return "it needs sound"
+        if _SEES_NO_IMAGES.search(job.values.get("model.path", "")):
+            return "it needs a family that is not known to train on images"
     needs = [remark.message for remark in job.refusals]
-    return min(needs, key=lambda need: ("images" not in need, need.startswith("nothing")), default=None)
+    return min(needs, key=lambda need: need.startswith("nothing"), default=None)
 
 
 def main() -> None:

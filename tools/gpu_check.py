@@ -40,11 +40,11 @@ def list_checks(device: str, has_several: bool) -> list[Check]:
         )
 
     checks = [
-        tests("defaults", 120, "-v", "tests/engines/test_defaults_on_gpu.py"),
-        tests("tasks", 90, "-v", "tests/engines/test_tasks_on_gpu.py"),
+        tests("defaults", 110, "-v", "tests/engines/test_defaults_on_gpu.py"),
+        tests("tasks", 80, "-v", "tests/engines/test_tasks_on_gpu.py"),
         tests("kernels", 80, "-v", "tests/models/test_kernels_on_gpu.py"),
         tests("optimizer", 65, "-q", *kernels),
-        tests("training", 150, "-v", "tests/engines/test_on_gpu.py"),
+        tests("training", 140, "-v", "tests/engines/test_on_gpu.py"),
         tests("memory-and-waits", 65, "-v", "-rA", "tests/engines/test_costs_on_gpu.py"),
     ]
     if has_several:

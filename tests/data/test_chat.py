@@ -56,7 +56,7 @@ def test_a_message_of_weight_zero_is_not_learned(tmp_path):
         ({"messages": [{"role": "user"}]}, "message 1 has no content"),
         ({"messages": [{"role": "user", "body": "q"}, {"role": "assistant", "content": "a"}]}, "attribute 'content'"),
         ({"messages": "hello"}, "the messages must be a list"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1 holds 'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "message 1 holds 'video'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "a tool call with no name"),
         ({"text": "hello"}, "the file began with messages. Found: text."),
     ],
@@ -130,6 +130,15 @@ def test_tool_calls_are_learned_and_their_results_are_not(tmp_path):
 
     assert spelt(everything(corpus)["input_ids"][0]).startswith('[{"name": "f"}]user:q$')
     assert spelt(learned(corpus)) == '{"name": "f", "arguments": {"é": 1}}$It is 7.$'
+
+
+@pytest.mark.parametrize("form", ["openai", "sharegpt"])
+def test_system_messages_are_left_out_when_that_is_asked(tmp_path, form):
+    asked = corpus_of("chat", write_lines(tmp_path / "a.jsonl", [FORMS[form]]), "data.keep_system=false", seq_len=64)
+    plain = corpus_of("chat", write_lines(tmp_path / "b.jsonl", [MESSAGES[1:]]), seq_len=64)
+
+    assert everything(asked)["input_ids"].tolist() == everything(plain)["input_ids"].tolist()
+    assert spelt(learned(asked)) == "5$Là.$"
 
 
 def test_a_tokenizer_with_no_template_needs_one_named(tmp_path, make_tokenizer):

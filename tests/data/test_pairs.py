@@ -94,7 +94,7 @@ def test_what_is_odd_is_reported(tmp_path):
         (TEXT | {"rejected": None}, "has no rejected answer"),
         (TEXT | {"prompt": None}, "have a prompt that is missing"),
         (TEXT | {"rejected": True}, "must be text or messages"),
-        (TEXT | {"images": ["a.png"]}, "holds 'images'"),
+        (TEXT | {"videos": ["a.mp4"]}, "holds 'videos'"),
         ([1], "is not a pair"),
     ],
 )

@@ -89,7 +89,8 @@ def test_a_special_token_in_a_message_is_reported_with_its_place(tmp_path):
     [
         ({**chat("q", "a"), "chosen": [QUESTION, ANSWER], "rejected": [QUESTION, ANSWER]}, "data.column=chosen"),
         ({"prompt": "q", "completion": "a", "label": False}, "an answer to avoid"),
-        ({**chat("<image>q", "a"), "images": ["cat.png"]}, "reads only text"),
+        ({**chat("<video>q", "a"), "videos": ["cat.mp4"]}, "holds 'videos'"),
+        ({**chat("<image>q", "a"), "images": ["cat.png"]}, "Name a vision-language model"),
     ],
 )
 def test_a_record_for_another_task_is_refused_with_the_cause(tmp_path, record, expected, suffix):

@@ -266,6 +266,10 @@ def sampler(tmp_path_factory):
     return SampleMaker(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
 
 
+def samples_of(sampler, record):
+    return sampler.samples(record, [], lambda conversation, _, notices: sampler.of_conversation(conversation, notices))
+
+
 QUOTING = st.lists(st.sampled_from(["a", " ", "\n", "7", "é", "<a>", "<u>", "<|endoftext|>", '"']), max_size=5).map(
     "".join
 )
@@ -286,7 +290,7 @@ JSON = st.recursive(
 def test_exactly_the_answers_are_learned_however_the_messages_quote_the_template(sampler, turns):
     messages = [{"role": role, "content": text} for role, text in turns]
 
-    learned = [sample.text[start:end] for sample in sampler.samples(messages, []) for start, end in sample.learned]
+    learned = [sample.text[start:end] for sample in samples_of(sampler, messages) for start, end in sample.learned]
 
     assert learned == [f"{text.strip()}<|endoftext|>" for role, text in turns if role == "assistant" and text.strip()]
 
@@ -296,7 +300,7 @@ def test_exactly_the_answers_are_learned_however_the_messages_quote_the_template
 def test_a_strange_record_is_refused_or_leaves_its_question_unlearned(sampler, fields, role, message):
     question, answer = chat("Why?", "Because.")["messages"]
     try:
-        samples = sampler.samples({"messages": [question, {"role": role, **message}, answer], **fields}, [])
+        samples = samples_of(sampler, {"messages": [question, {"role": role, **message}, answer], **fields})
     except BadRecord:
         return
 
@@ -313,7 +317,7 @@ def test_the_work_grows_as_the_conversation_does(tmp_path, monkeypatch):
         steps = [message for n in range(turns) for message in (CALL, {"role": "tool", "content": {"sum": n}})]
         rendered.clear()
         sampler = SampleMaker(Data(kind="chat", chat_template=str(file)), load_tokenizer("bytes"))
-        (sample,) = sampler.samples({"messages": [*chat("q")["messages"], *steps]}, [])
+        (sample,) = samples_of(sampler, {"messages": [*chat("q")["messages"], *steps]})
         assert {sample.text[start:end] for start, end in sample.learned} == {f"add{json.dumps({'x': 2})}<|endoftext|>"}
         assert len(sample.learned) == turns
         return sum(rendered)

@@ -48,6 +48,7 @@ def written(tmp_path):
     (tmp_path / "examples").mkdir()
     described = {name: {"file_name": f"{name}.jsonl"} for name in ("few", "many")}
     described["seen"] = {"file_name": "few.jsonl", "columns": {"images": "images"}}
+    described["heard"] = {"file_name": "few.jsonl", "columns": {"audios": "audios"}}
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(described))
     for name, count in (("few", 2), ("many", 9)):
         write_lines(tmp_path / f"data/{name}.jsonl", [{"instruction": "Say", "input": "it", "output": "It."}] * count)
@@ -86,6 +87,42 @@ def test_llama_factorys_data_sets_are_found_and_each_is_limited(written, tmp_pat
     assert (config.lora.rank, config.train.epochs, config.schedule.kind, config.optimizer.lr) == (8, 3, "linear", 5e-5)
 
 
+SEEING = {"base_model": "yard/base", "processor_type": "AutoProcessor", "skip_prepare_dataset": True}
+SEEING |= {"datasets": [{"path": "yard/pictures", "type": "chat_template"}], "learning_rate": 1e-4}
+ADAPTED, BOTH = SEEING | {"adapter": "lora"}, ("tower", "projector")
+THAWED = FACTORY | {"dataset": "seen, few", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+
+
+@pytest.mark.parametrize(
+    ("content", "trained"),
+    [
+        (SEEING, BOTH),
+        (SEEING | {"freeze_mm_modules": True}, ()),
+        (ADAPTED | {"lora_target_modules": ["q_proj"]}, BOTH),
+        (ADAPTED | {"lora_target_modules": r"model.language_model.layers.\d+.(mlp|self_attn).(up|q)_proj"}, ()),
+        (ADAPTED | {"lora_target_modules": "model.language_model.*q_proj|model.visual.*qkv"}, BOTH),
+        (FACTORY | {"dataset": "seen"}, ()),
+        (THAWED, ("tower",)),
+        (THAWED | {"finetuning_type": "full"}, BOTH),
+        (THAWED | {"dataset": "few"}, None),
+    ],
+)
+def test_the_parts_for_images_train_as_they_did(written, content, trained):
+    assert config_of(written(content)).model.train_vision == trained
+
+
+def test_images_keep_their_folder_their_bound_and_their_records_whole(written, tmp_path):
+    theirs = config_of(written(FACTORY | {"dataset": "seen", "template": "qwen3_vl_nothink"})).data
+
+    assert (theirs.image_folder, theirs.max_pixels) == (str(tmp_path / "data"), 768 * 768)
+    assert theirs.chat_template == "Qwen/Qwen3-VL-4B-Instruct"
+    assert "data.seq_len" not in import_config(written(SEEING | {"sequence_len": 64})).values
+
+
+def test_the_balancing_loss_comes_along(written):
+    assert config_of(written(AXOLOTL | {"model_config": {"output_router_logits": True}})).model.balancing_loss
+
+
 def test_the_deepspeed_file_that_it_names_comes_along(written, tmp_path):
     zero = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}, "gradient_clipping": 0.5}
     (tmp_path / "zero.json").write_text(json.dumps(zero | {"bf16": {"enabled": "auto"}, "train_batch_size": "auto"}))
@@ -119,7 +156,10 @@ def test_every_key_is_accounted_for(written, content):
             AXOLOTL | {"datasets": [{"path": "a/b", "type": "chat_template", "roles_to_train": ["user"]}]},
             "roles_to_train",
         ),
-        (FACTORY | {"dataset": "seen"}, "images"),
+        (FACTORY | {"dataset": "heard"}, "sound"),
+        (FACTORY | {"dataset": "seen", "tensor_model_parallel_size": 2}, "tp, pp or cp with images"),
+        (FACTORY | {"dataset": "seen", "freeze_language_model": True}, "frozen text side"),
+        (AXOLOTL | {"processor_type": "AutoProcessor", "image_size": 512}, "one size"),
         (FACTORY | {"use_galore": True}, "another optimizer"),
         (TRL | {"num_generations": 4}, "rollouts"),
         ({"bf16": True, "num_processes": 8}, "no training job"),

@@ -127,6 +127,25 @@ def test_the_balancing_loss_is_that_of_transformers(tmp_path, family):
     assert loss_of(filled(plan_of(tmp_path))) == pytest.approx(expected.loss.item(), rel=1e-6)
 
 
+@pytest.mark.parametrize("asked", [True, False])
+def test_the_balancing_loss_is_turned_on_and_off_without_a_copy_of_the_model(tmp_path, asked):
+    save_model(tmp_path, "mixtral", output_router_logits=not asked, router_aux_loss_coef=0.5)
+    plan = plan_of(tmp_path, f"model.balancing_loss={asked}")
+
+    given = {"position_ids": POSITIONS, "labels": LABELS, "shift_labels": LABELS, "output_router_logits": asked}
+
+    assert loss_of(filled(plan)) == pytest.approx(
+        load(tmp_path)(TOKENS, use_cache=False, **given).loss.item(), rel=1e-6
+    )
+    assert ("batch.micro_size" in plan.learning) == asked
+
+
+def test_a_model_without_experts_is_refused_a_balancing_loss(tmp_path):
+    words = ["model=hf", f"model.path={save_model(tmp_path)}", "data.tokenizer=bytes", "model.balancing_loss=true"]
+
+    assert "balancing-loss" in [finding.rule for finding in check(words).findings]
+
+
 def test_padding_changes_no_balancing_loss(tmp_path):
     save_model(tmp_path, "qwen3_moe", router_aux_loss_coef=1.0)
     tokens, labels = TOKENS[:1, :10], LABELS[:1, :10]

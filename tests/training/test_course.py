@@ -15,7 +15,7 @@ from tests.support.ranks import on_ranks
 from trainyard.resolver.checker import Checker
 from trainyard_plugins.export.tokenizer import byte_tokenizer
 from trainyard_plugins.training.intervals import is_due
-from trainyard_plugins.training.sampling import Sampler
+from trainyard_plugins.training.sampling import SampleAnswers
 from trainyard_plugins.training.trainer import Trainer
 
 
@@ -62,7 +62,7 @@ def test_eval_of_a_dpo_run_and_of_its_export(tmp_path):
 
 def _answers(plan):
     trainer = Trainer(plan)
-    answers = Sampler(trainer).answers()
+    answers = SampleAnswers(trainer).answers()
     trainer.step()
     trainer.close()
     return answers

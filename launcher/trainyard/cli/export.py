@@ -16,7 +16,7 @@ from trainyard.storage import is_url
 from trainyard.versions import install_command, installed
 
 _OF_THE_MODEL = ("model.", "lora.", "data.tokenizer", "data.added_tokens", "train.init_from")
-_MAY_DIFFER = ("model.dropout", "model.aux_loss_weight", "lora.dropout")
+_MAY_DIFFER = ("model.dropout", "model.aux_loss_weight", "model.balancing_loss", "lora.dropout")
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -36,7 +36,6 @@ def export(
     plan: Plan, saved: Sequence[Path], out: Path, dtype: str | None, adapter: bool, shard_bytes: int
 ) -> Exported:
     """Writes the mean of `saved`. The paths are absolute: the Plan's own start where the run was started."""
-    load_with = load_line(plan, out, adapter)
     try:
         with plan.in_working_dir(), _filling(out) as draft:
             plan, sources = with_sources(plan)
@@ -50,6 +49,7 @@ def export(
                 from trainyard_plugins.export.hugging_face import write_model
 
                 parameters = write_model(plan, sources, checkpoints, draft, converted, adapter, shard_bytes)
+                load_with = load_line(plan, out, adapter)
             steps = [checkpoint.progress["step"] for checkpoint in checkpoints]
             (draft / "README.md").write_text(model_card(plan, steps, adapter), encoding="utf-8")
     except (OSError, SafetensorError) as error:

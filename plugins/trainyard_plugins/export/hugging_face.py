@@ -12,6 +12,7 @@ from trainyard.plan.trainable import freezes, lies_in
 from trainyard_plugins.base.dtypes import DTYPES
 from trainyard_plugins.checkpoints.reader import Checkpoint
 from trainyard_plugins.export.configs import copy_serving_files, write_config, write_generation_config
+from trainyard_plugins.export.loading import base_name
 from trainyard_plugins.export.published_form import DefaultForm, PublishedForm, published_files
 from trainyard_plugins.export.shards import Converter, write_file, write_shards
 from trainyard_plugins.export.sources import Sources
@@ -117,8 +118,7 @@ def _write_adapter(plan: Plan, weights: RunWeights, published: Any, folder: Path
     write_file(folder / WEIGHTS, dict(converted(chain(tensors, whole))))
     config = peft_config(published, layers, lora)
     config.modules_to_save = list(map(renamed, modules)) or None
-    base = Path(plan.config.model.path or "").expanduser()
-    config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else plan.config.model.path or ""
+    config.base_model_name_or_path = base_name(plan)
     config.revision = plan.config.model.revision
     config.inference_mode = True
     config.save_pretrained(folder)

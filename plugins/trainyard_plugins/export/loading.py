@@ -22,12 +22,18 @@ def _auto_kind(plan: Plan) -> str:
     return "CausalLM" if type(load_config(plan)) in MODEL_FOR_CAUSAL_LM_MAPPING else "MultimodalLM"
 
 
+def base_name(plan: Plan) -> str:
+    """Returns a name for the starting model that holds in any directory."""
+    base = Path(plan.config.model.path or "").expanduser()
+    return str(base.resolve()) if base.is_dir() else plan.config.model.path or ""
+
+
 def load_line(plan: Plan, out: Path, adapter: bool) -> str:
     kind = _auto_kind(plan)
     if not adapter:
         return f"transformers.AutoModelFor{kind}.from_pretrained({str(out)!r})"
     if kind in ("ImageTextToText", "MultimodalLM"):  # PEFT has no auto class for these
-        base = f"transformers.AutoModelFor{kind}.from_pretrained({plan.config.model.path!r})"
+        base = f"transformers.AutoModelFor{kind}.from_pretrained({base_name(plan)!r})"
         return f"peft.PeftModel.from_pretrained({base}, {str(out)!r})"
     arguments = [repr(str(out))]
     if plan.config.task.has_score_head:  # an adapter has no config.json to say these

@@ -129,6 +129,7 @@ class Data:
     input_separator: Literal["blank_line", "newline", "none"] = key(
         "blank_line", "What stands between a record's prompt and its input.", OPERATIONAL, _kinds("chat")
     )
+    keep_system: bool = key(True, "Show system messages to the model; false leaves them out.", LEARNING, _kinds("chat"))
     keep_tail: bool = key(
         True,
         "Pad the end of packed text into a last sequence; false leaves it over.",

@@ -67,6 +67,12 @@ class Model:
     experts: int = key(0, "Experts in each block; 0 is a dense MLP.", LEARNING, SHAPED, at_least=0)
     experts_per_token: int = key(2, "Experts that each token visits.", LEARNING, EXPERTS, at_least=1)
     aux_loss_weight: float = key(0.01, "Weight of the load-balancing loss.", LEARNING, ROUTED, at_least=0)
+    balancing_loss: bool | None = key(
+        None,
+        "Add the experts' load-balancing loss. Unset: as output_router_logits in the model's config says.",
+        LEARNING,
+        Needs("model=hf, on other data than prompts", lambda c: c.model.is_hugging_face and not c.data.has_prompts),
+    )
     dropout: float | None = key(
         None, "Every dropout rate of the model. Unset: the model's own.", LEARNING, OURS, at_least=0, below=1
     )

@@ -39,6 +39,8 @@ def import_job(path: Path, content: Mapping[str, Any], tool: str, task: str | No
         job.put("the padding", changes, why="so that it reaches only to a micro-batch's longest record")
     if "model.quantize" in job.values and "lora.rank" not in job.values:
         job.refuse("the quantisation", "it needs adapters, as quantised weights do not train")
+    if job.has_images and any(job.values.get(f"parallel.{axis}", 1) > 1 for axis in ("tp", "pp", "cp")):
+        job.refuse("the layout", "it needs tp, pp or cp with images. Take those degrees out")
     if "model.path" not in job.values:
         job.refuse("the model", "it needs a name or a folder")
     return job

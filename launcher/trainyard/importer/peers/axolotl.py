@@ -1,5 +1,6 @@
 """Axolotl's YAML."""
 
+import re
 from typing import Any
 
 from trainyard.importer.peers import sources, trainer
@@ -38,12 +39,14 @@ _USUAL = {
 }
 _USUAL_ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 _FAST_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin", "KernelsPlugin", "ExpertParallelPlugin", "SwanLabPlugin")
+_OF_THE_TEXT_SIDE = re.compile(r"(model\\?\.)?(language_model|text_model)([^|()]|\([^()]*\))*")
 _UNNEEDED = {
     "the model's files say this": r"model_type tokenizer_(type|use_fast|legacy) cls_model_config torch_dtype "
     r"num_labels lora_fan_in_fan_out base_model_ignore_patterns",
     "the kernels are chosen for you": r"lora_\w+_kernel use_(\w+_)?kernels use_\w+moe experts_implementation tiled_mlp "
     r"cut_cross_entropy chunked_cross_entropy\w* fused_attn_kernel \w+_hybrid_attn_impl flash_optimum unsloth_\w+",
-    "tokens are cached by themselves": r"dataset_prepared_path dataset_processes streaming\w* sample_packing_\w+_size",
+    "tokens are cached by themselves": r"dataset_prepared_path dataset_processes streaming\w* sample_packing_\w+_size "
+    "skip_prepare_dataset",
     "the layout follows from the ranks": r"dp_(shard|replicate)_size expert_parallel_(num_nvl_bytes|token_capacity) "
     r"experimental_skip_move_to_device fp8_enable_fsdp\w+",
     "the template says where a turn ends": "eot_tokens",
@@ -61,8 +64,7 @@ _CHANGED = {
     "set it in tracker.args": r"wandb_\w+",
 }
 _LACKING = {
-    "images or sound, whose jobs are not imported. data=chat reads images": "processor_type skip_prepare_dataset "
-    r"freeze_mm_modules image_\w+",
+    "images stretched or padded to one size. Take it out, and bound their area with data.max_pixels": r"image_\w+",
     "quantisation-aware training": r"qat nvfp4_\w+ dsv4_fp4_\w+ use_onebitllms",
     "rollouts, whose jobs are not imported. Write it with task=grpo": "trl vllm ebft",
     "a base in GPTQ's format": r"gptq\w*",
@@ -78,6 +80,7 @@ _LACKING = {
 
 
 def translate(job: Job) -> None:
+    job.has_images = job.has("processor_type")
     _task(job)
     _data(job)
     trainer.optimizer(job, "optimizer", None)
@@ -87,6 +90,7 @@ def translate(job: Job) -> None:
     if job.groups.get("schedule") == "cosine":
         job.carry("cosine_min_lr_ratio", "schedule.final_fraction")
     _model(job)
+    _vision(job)
     _tokens(job)
     _layout(job)
     trainer.length(job, "num_epochs", 1)
@@ -138,7 +142,11 @@ def _source(job: Job, entry: str) -> sources.Source:
             if job.source.get(name) in usual:
                 job.remark(name, Outcome.UNNEEDED, "records are read so anyway")
     if job.get(f"{entry}.drop_system_message", bool):
-        job.refuse(f"{entry}.drop_system_message", "it needs system messages taken out. Do so in the data")
+        if source.reading.get("data") == "chat":
+            source.reading["data.keep_system"] = False
+            job.remark(f"{entry}.drop_system_message", Outcome.MAPPED, "data.keep_system=false")
+        else:
+            job.refuse(f"{entry}.drop_system_message", "it needs system messages taken out. Do so in the data")
     return source
 
 
@@ -163,7 +171,8 @@ def _data(job: Job) -> None:
         job.get("excess_length_strategy", str, "drop")
     )
     job.put("excess_length_strategy", {"data.overlong": overlong} if job.has("excess_length_strategy") else {})
-    sources.put_length(job, "sequence_len", 512, overlong or "refuse")
+    is_prepared = not job.get("skip_prepare_dataset", bool)
+    sources.put_length(job, "sequence_len", 512, overlong or "refuse", applies=is_prepared)
 
 
 def _own_template(job: Job) -> None:
@@ -177,7 +186,7 @@ def _own_template(job: Job) -> None:
 def _model(job: Job) -> None:
     trainer.model_path(job, "base_model")
     job.carry("revision_of_model", "model.revision")
-    if job.get("tokenizer_config", str) not in (None, job.source["base_model"]):
+    if job.get("tokenizer_config", str) not in (None, job.source.get("base_model")):
         trainer.model_path(job, "tokenizer_config", "data.tokenizer")
     if job.get("reinit_weights", bool):
         job.put("reinit_weights", {"model.pretrained": False})
@@ -188,10 +197,22 @@ def _model(job: Job) -> None:
         job.dismiss(r"lora_\w+", Outcome.UNNEEDED, "there is no adapter")
         patterns = [f"(?:{pattern}).*" for pattern in job.get("unfrozen_parameters", tuple[str, ...], ())]
         job.put("unfrozen_parameters", {"model.train_only": patterns or None})  # they match at a name's start
-    if job.get("model_config.output_router_logits", bool):
-        job.refuse(
-            "model_config.output_router_logits", "it needs the routers' loss turned on. Do so in a copy of config.json"
-        )
+    job.carry(
+        ("model_config.output_router_logits", "overrides_of_model_config.output_router_logits"), "model.balancing_loss"
+    )
+
+
+def _vision(job: Job) -> None:
+    """Axolotl trains the whole model, or adapts every layer that a target names, unless it is told otherwise."""
+    if not job.has_images:
+        job.dismiss("freeze_mm_modules", Outcome.UNNEEDED, "the text alone is trained")
+        return
+    if job.values.get("data.learn") == "all":
+        job.refuse("train_on_inputs", "it needs the questions learned beside images")
+    job.put("processor_type", {}, differs="only answers are learned. In some families Axolotl fails to mask the rest")
+    targets = job.values.get("lora.targets")
+    is_frozen = job.get("freeze_mm_modules", bool) or (targets and all(map(_OF_THE_TEXT_SIDE.fullmatch, targets)))
+    job.put("freeze_mm_modules", {"model.train_vision": [] if is_frozen else ["tower", "projector"]})
 
 
 def _adapters(job: Job) -> None:

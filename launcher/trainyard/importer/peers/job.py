@@ -33,6 +33,7 @@ class Job(Imported):
         super().__init__(path, tool)
         self.task, self.source = task, dict[str, Any]()
         self.pending: dict[str, None] = {}
+        self.has_images = False
         self._asked: set[str] = set()
         for name, value in content.items():
             self.add(name, value)

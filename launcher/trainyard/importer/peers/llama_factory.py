@@ -46,7 +46,7 @@ MOST_COUNTED_BYTES = 1 << 30
 _UNNEEDED = {
     "tokens are cached by themselves": r"preprocessing_\w+ overwrite_cache cache_dir dataset_dir streaming buffer_size",
     "the kernels are chosen for you": r"use_v1_kernels use_reentrant_gc fp8_backend fp8_enable_\w+",
-    "the text alone is trained": r"(image|video)_\w+ freeze_(vision_tower|multi_modal_projector)",
+    "no data set has videos": r"video_\w+",
     "documents never see each other": "neat_packing",
     "it tunes Megatron's engine, and the job is the same under ours": r"sequence_parallel use_distributed_optimizer "
     r"overlap_\w+ \w+_fusion moe_(grouped_gemm|token_dispatcher_type)",
@@ -62,6 +62,8 @@ _LACKING = {
     "KTransformers' quantised experts": r"kt_\w*weight_path",
     "generation, which is no training": "do_predict predict_with_generate",
     "only the last turn learned": "mask_history",
+    "other sizes or tiles for images than data.max_pixels gives": r"image_\w+ crop_to_patches",
+    "a frozen text side. Name the rest in model.train_only": "freeze_language_model",
     "LLaMA-Factory's own tokens. Name the data sets": "tokenized_path",
 }
 
@@ -76,6 +78,7 @@ def translate(job: Job) -> None:
         job.put("use_muon", {"optimizer": "muon"})
     trainer.schedule(job, "lr_scheduler_type", "linear")
     _model(job, stage)
+    _vision(job, stage)
     for name, axis in _DEGREES.items():
         job.carry(f"{name}_parallel_size", f"parallel.{axis}")
     trainer.training_arguments(job, sources.holds_out(job))
@@ -109,7 +112,7 @@ def _described(job: Job) -> tuple[Path, dict[str, Any]]:
 def _sources(job: Job, key: str, folder: Path, described: dict[str, Any]) -> list[sources.Source]:
     found, roles = (
         [],
-        _ROLES.get(job.groups.get("data", ""), {}) | {role: role for role in ("system", "history", "tools")},
+        _ROLES.get(job.groups.get("data", ""), {}) | {role: role for role in ("system", "history", "tools", "images")},
     )
     for name in job.words(key):
         entry = described.get(name)
@@ -120,8 +123,9 @@ def _sources(job: Job, key: str, folder: Path, described: dict[str, Any]) -> lis
             entry.get("columns", {}),
             entry.get("hf_hub_url") or (entry.get("file_name") and folder / str(entry["file_name"])),
         )
-        if not columns.keys().isdisjoint(("images", "videos", "audios")):
-            job.refuse(key, "it needs images or sound, whose jobs are not imported. data=chat reads images")
+        job.has_images |= "images" in columns
+        if not columns.keys().isdisjoint(("videos", "audios")):
+            job.refuse(key, "it needs video or sound")
         elif not where or entry.keys() & {"folder", "num_samples", "script_url"} or not columns.keys() <= roles.keys():
             job.refuse(key, f"it needs {name} to be a whole file or data set on the hub, with the usual columns")
         elif not all(tag in _USUAL_TAGS for tag in entry.get("tags", {}).values()):
@@ -204,7 +208,32 @@ def _model(job: Job, stage: str | None) -> None:
     name = next((name for name in ("pure_bf16", "bf16", "fp16") if job.get(name, bool)), None)
     has_half_weights = kind == "lora" or name == "pure_bf16" or job.get("fp8", bool)
     trainer.precision(job, name or "bf16", name[-4:] if name else "fp32", "O2" if has_half_weights else "O1")
+    if job.source.get("mixed_precision") == f"{job.groups.get('precision')}_mixed":  # Megatron's name for the same
+        job.dismiss("mixed_precision", Outcome.UNNEEDED, "one key names the precision")
     job.put("fp8", {"precision.fp8": "rowwise" if job.get("fp8", bool) else None})
     recomputes = not job.get("disable_gradient_checkpointing", bool)
     job.put(("recompute_granularity", "disable_gradient_checkpointing"), {"train.recompute": recomputes})
     job.dismiss("gradient_checkpointing", Outcome.UNNEEDED, "disable_gradient_checkpointing decides")
+
+
+def _vision(job: Job, stage: str | None) -> None:
+    if not job.has_images:
+        of_images = r"image_\w+ media_dir crop_to_patches freeze_(vision_tower|multi_modal_projector)"
+        job.dismiss(of_images, Outcome.UNNEEDED, "the text alone is trained")
+        return
+    if stage not in ("sft", "dpo") or job.values.get("data.learn") == "all":
+        job.refuse("the images", "it needs images with another loss than that of answers or of DPO")
+    job.put(
+        "image_max_pixels",
+        {"data.max_pixels": job.get("image_max_pixels", int, 768 * 768)},
+        differs="it also bounds a processor that would enlarge an image",
+    )
+    if "data.path" in job.values:
+        folder = job.get(("media_dir", "dataset_dir"), str, "data")
+        job.put("media_dir", {"data.image_folder": str(job.find(folder) or folder)})
+    names = {"tower": "freeze_vision_tower", "projector": "freeze_multi_modal_projector"}
+    trained = [part for part, name in names.items() if not job.get(name, bool, True)]
+    if "lora.rank" in job.values and "lora.targets" not in job.values:  # their `all` leaves out the projector
+        trained = [part for part in trained if part != "projector"]
+    job.put(tuple(names.values()), {"model.train_vision": trained})
+    job.dismiss(" ".join(names.values()), Outcome.MAPPED, "model.train_vision")

@@ -7,7 +7,7 @@ from trainyard.importer.peers.llama_factory import preference, records_in
 from trainyard.importer.result import Outcome
 
 _UNNEEDED = {
-    "the kernels are chosen for you": "kernel_config cp_mode",
+    "the kernels are chosen for you": r"kernel_config cp_mode dist_config\.ep_dispatcher",
     "each rank reads its own part of the weights": r"init_config dist_config\.dcp_path",
     "it is for sampling, and not for training": "sample_backend max_new_tokens",
     "the model's files say this": "model_class",

@@ -28,6 +28,13 @@ _TEMPLATES = {
     "cohere": "CohereLabs/c4ai-command-r-v01",
     "deepseek deepseek_v2": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek3 deepseek_v3": "deepseek-ai/DeepSeek-V3",
+    "qwen2_vl": "Qwen/Qwen2-VL-7B-Instruct",
+}
+# Those that stand in above show no image. None is the model's own, which its processor has.
+_WITH_IMAGES: dict[str, str | None] = {
+    "qwen3_vl": "Qwen/Qwen3-VL-4B-Thinking",
+    "qwen3_vl_nothink": "Qwen/Qwen3-VL-4B-Instruct",
+    **dict.fromkeys(("llava", "pixtral", "llama3_2_vision")),
 }
 TEMPLATES = {name: template for names, template in _TEMPLATES.items() for name in names.split()}
 _READERS = ("json", "csv", "parquet", "text", "arrow")
@@ -146,18 +153,22 @@ def put_template(job: Job, name: str) -> None:
     asked = job.get(name, str, "tokenizer_default")
     if asked.startswith("tokenizer_default"):
         job.put(name, {})
+    elif job.has_images and asked in _WITH_IMAGES:
+        job.put(name, {"data.chat_template": _WITH_IMAGES[asked]})
     elif asked in TEMPLATES:
         job.put(name, {"data.chat_template": TEMPLATES[asked]})
     else:
         job.refuse(name, f"it needs the template {asked}. Without this key, the model's own is taken")
 
 
-def put_length(job: Job, name: str, default: int, overlong: str) -> None:
+def put_length(job: Job, name: str, default: int, overlong: str, applies: bool = True) -> None:
     """Call it once the kind of data and the packing are known."""
     length, kind = job.get(name, int, default), job.groups.get("data")
     is_kept_whole = kind != "text" or job.values.get("data.whole_texts")
     changes = {"data.seq_len": length, "data.overlong": overlong if is_kept_whole else None}
-    if kind == "preference":
+    if not applies:
+        job.dismiss(name, Outcome.UNNEEDED, f"{job.tool} keeps these records whole, and so data.seq_len is chosen")
+    elif kind == "preference":
         job.put(name, changes | {"data.seq_len": 2 * length}, why="as one sequence holds both sides of a pair")
     else:
         job.put(name, changes)

@@ -9,7 +9,8 @@ from trainyard.resolver.draft import Draft, with_choices
 from trainyard.storage import as_stored
 
 INHERITED = "as in train.init_from"
-_FREE = ("model.dropout", "lora.dropout", "lora.init_from")  # they say how a run trains, and not what its model is
+# They say how a run trains, and not what its model is.
+_FREE = ("model.dropout", "model.balancing_loss", "lora.dropout", "lora.init_from")
 MODEL_KEYS = [name for name in KEYS if name.startswith(("model.", "lora.")) and name not in _FREE]
 INHERITED_KEYS = (*MODEL_KEYS, "data.tokenizer", "data.added_tokens", "data.chat_template", "train.seed")
 _PATH_KEYS = ("model.path", "data.tokenizer", "data.chat_template")

@@ -1,7 +1,7 @@
 """Everything that the resolver needs from outside the config, gathered without torch."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
@@ -86,9 +86,7 @@ class Gatherer:
         survey = image_survey = None
         weights = model.folder if model and config.model.pretrained and leading_file(model.files) else None
         if model and "model_type" in model.config and (config.model.is_hugging_face or weights):
-            built = json.dumps(
-                model.config | ({TRAINED_VISION: config.model.train_vision} if config.model.sees else {})
-            )
+            built = json.dumps(_as_built(model.config, config))
             survey = self._once(gather_survey, built, least_vocab(config, data.prepared), weights)
             if config.model.sees and survey and survey.vision and data.has_images:
                 image_survey = self._once(gather_image_survey, built, tokenizer, config.data.chat_template)
@@ -149,3 +147,12 @@ class Gatherer:
         if (gather, arguments) not in self._seen:
             self._seen[gather, arguments] = gather(*arguments)
         return self._seen[gather, arguments]
+
+
+def _as_built(published: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Returns the model's config.json, with the run's keys that change what transformers builds."""
+    built = dict(published) | ({TRAINED_VISION: config.model.train_vision} if config.model.sees else {})
+    if config.model.balancing_loss is None or not config.has_effect("model.balancing_loss"):
+        return built
+    switch, text = {"output_router_logits": config.model.balancing_loss}, built.get("text_config")
+    return built | ({"text_config": text | switch} if isinstance(text, dict) else switch)

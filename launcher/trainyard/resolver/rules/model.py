@@ -153,6 +153,18 @@ def lora_added_tokens(draft: Draft) -> Iterator[Problem]:
         )
 
 
+@rule("balancing-loss", keys=("model.balancing_loss", "model.path"))
+def balancing_loss(draft: Draft) -> Iterator[Problem]:
+    """The loss is the family's own, with the weight that the model's config gives it."""
+    config, survey = draft.config, draft.facts.survey
+    is_asked = config.has_effect("model.balancing_loss") and config.model.balancing_loss
+    if is_asked and survey and survey.settings and not survey.settings.get("router_aux_loss_coef"):
+        yield Problem(
+            "This model has no balancing loss: its config gives no router_aux_loss_coef above 0.",
+            [{"~model.balancing_loss": None}],
+        )
+
+
 @rule("lora-targets", keys=("lora.targets", "model.path"))
 def lora_targets(draft: Draft) -> Iterator[Problem]:
     """Each target names a linear layer of the blocks. PEFT would pass over one that does not."""

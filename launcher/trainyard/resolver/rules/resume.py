@@ -112,7 +112,9 @@ def resume_matches(draft: Draft) -> Iterator[Problem]:
     if draft.config.checkpoint.store:
         anew["checkpoint.store"] = f"{draft.validated.shown('checkpoint.store').rstrip('/')}-2"
         new_places += " checkpoint.store=NEW_URL"
-    same_model = not any(name.startswith("model.") and name != "model.dropout" for name in changed)
+    same_model = not any(
+        name.startswith("model.") and name not in ("model.dropout", "model.balancing_loss") for name in changed
+    )
     from_weights = f"{new_places} train.init_from={format_value(directory)}"
     message = f"The run in {directory} cannot go on with these settings: {'; '.join(causes)}."
     way_out = f"Go back to those or, to start a new run from its weights, set {from_weights}"

@@ -37,8 +37,10 @@ def load_config(plan: Plan) -> Any:
             for name, value in part.to_dict().items():
                 if name.endswith(_DROPOUT_NAMES) and type(value) in (int, float):
                     setattr(part, name, rate)
-    if plan.config.data.has_prompts and getattr(config.get_text_config(), "output_router_logits", False):
-        config.get_text_config().output_router_logits = False  # that loss would depend on how answers are packed
+    # On prompts that loss would depend on how answers are packed.
+    balances = False if plan.config.data.has_prompts else plan.config.model.balancing_loss
+    if balances is not None and hasattr(config.get_text_config(), "output_router_logits"):
+        config.get_text_config().output_router_logits = balances
     return config
 
 

@@ -54,6 +54,15 @@ class _DecodedArguments(dict[str, Any]):
     text: str
 
 
+def without_system(given: Conversation) -> Conversation:
+    kept = [index for index, message in enumerate(given.messages) if message["role"] != "system"]
+    return given._replace(
+        messages=[given.messages[index] for index in kept],
+        learned={kept.index(index) for index in given.learned},
+        spelt_calls={kept.index(index): text for index, text in given.spelt_calls.items()},
+    )
+
+
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
     """Returns the part of a call or a tool that has its name."""
     function = call.get("function")

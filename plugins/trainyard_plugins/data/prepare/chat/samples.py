@@ -12,7 +12,13 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice
 from trainyard_plugins.data.prepare.chat.built_in import ALPACA_INPUT
-from trainyard_plugins.data.prepare.chat.conversations import Conversation, Message, conversation_of, function_of
+from trainyard_plugins.data.prepare.chat.conversations import (
+    Conversation,
+    Message,
+    conversation_of,
+    function_of,
+    without_system,
+)
 from trainyard_plugins.data.prepare.chat.forms import forms_of, in_doubt
 from trainyard_plugins.data.prepare.chat.markers import Part
 from trainyard_plugins.data.prepare.chat.rendering import Rendering
@@ -57,6 +63,8 @@ class SampleMaker:
         """`render` takes the conversation, the images beside it and the notices."""
         fields = self._with_input_in_prompt(record) if isinstance(record, dict) else {"messages": record}
         conversation = conversation_of(fields if isinstance(record, dict) else record, notices)
+        if not self._data.keep_system:
+            conversation = without_system(conversation)
         if self._data.learn == "as_in_trl" and _is_plain_pair(fields) and not fields.get("images"):
             return [self._without_template(*conversation.messages)] if conversation.learned else []
         samples = render(conversation, fields.get("images"), notices)

@@ -54,7 +54,7 @@ def _pipeline_problem(model: Any, route: str) -> str | None:
     if route not in PACKED_ROUTES:
         return f"it takes the {route} route, whose rows have any length"
     if balancing_weight(model):
-        return "its config sets output_router_logits, and that balancing loss is taken over all blocks at once"
+        return "its balancing loss is taken over all blocks at once, unless model.balancing_loss=false"
     try:
         ends(model)
     except NotImplementedError as error:
