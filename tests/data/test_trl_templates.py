@@ -16,6 +16,7 @@ from trainyard.config.sections.data import Data
 from trainyard.errors import Refused
 from trainyard.plan.data import Notice, RecordCounts
 from trainyard_plugins.data.prepare.documents import documents_of
+from trainyard_plugins.data.prepare.image_sources import ImageSources
 from trainyard_plugins.data.prepare.records import Record
 from trainyard_plugins.data.rows import COUNTED, TOKEN
 from trainyard_plugins.data.tokenizers import load_tokenizer
@@ -122,7 +123,8 @@ def applied(reference, name, record, messages=None, **options):
 def prepared(tokenizer, name, record, split_turns=False):
     data = Data(kind="chat", chat_template=str(FOLDER / f"{name}.jinja"), split_turns=split_turns)
     counts = RecordCounts()
-    segments = documents_of(data, tokenizer)([Record(record, Path("chat.jsonl"), 1)], counts)
+    images = ImageSources(Path(tokenizer.name), None)
+    segments = documents_of(data, tokenizer, images)([Record(record, Path("chat.jsonl"), 1)], counts)
     documents = [Document((words & TOKEN).tolist(), (words & COUNTED != 0).tolist()) for words, *_ in segments]
     return documents, counts.notices
 
