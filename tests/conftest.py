@@ -18,9 +18,13 @@ from trainyard.host.machine import gather_machine
 from trainyard.host.torch_build import TorchBuild
 from trainyard.resolver import facts
 from trainyard.resolver.facts import survey
+from trainyard_plugins.base.host_memory import reuse_pages
 
+reuse_pages()
 # Ranks outnumber the cores here, and threads that spin would starve them.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+# Or the compiler tries each instruction set that the processor reports, with a new Python process for each.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_configure(config):

@@ -2,8 +2,10 @@
 
 import os
 
+from trainyard_plugins.base.host_memory import reuse_pages
 from trainyard_plugins.process.start_up import import_ahead
 
+reuse_pages()
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
 OURS = ("engines.deepspeed.engine", "models.hf.model", "models.hf.survey.answer", "models.converters.lora")
 OURS += ("training.job", "verification.verdict")
