@@ -57,6 +57,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def same_draws():
+    """A test's random tensors do not depend on which tests its worker ran before."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def warm_starts(request, monkeypatch):
     """A test that signals processes, looks at them or puts them on a cluster starts them as a user's command does."""
     if request.node.get_closest_marker("cold") or {"scene", "start", "servers", "kube"} & {*request.fixturenames}:
