@@ -5,6 +5,7 @@ import pytest
 from tests.resolver.asking import SMALL_LLAMA
 from tests.resolver.tensor_meter import measure
 from tests.support.ranks import on_ranks
+from tests.support.vision import save_vision_model, with_a_large_tower, write_chats
 from trainyard.launch.start import check_and_prepare
 from trainyard.resolver.checker import Checker
 from trainyard.resolver.estimates.memory import stage_memory
@@ -119,3 +120,23 @@ def test_hugging_face_families(config, model_folder, record_property):
 def test_lora(model_folder, record_property):
     model = f"model=hf model.path={model_folder(**SMALL_LLAMA)} model.pretrained=false lora.rank=4"
     assert_close(f"{BASE} {model} batch.micro_size=16 cluster.procs_per_node=2 sharding.stage=1", record_property)
+
+
+TOWER_TRAINS = "model.train_vision=[tower,projector]"
+
+
+@pytest.mark.parametrize(
+    ("family", "seq_len", "cases"),
+    [
+        ("llava", 320, [TOWER_TRAINS]),
+        ("gemma3", 48, ["", f"{TOWER_TRAINS} train.recompute=selective"]),
+        ("qwen2_5_vl", 112, ["", f"{TOWER_TRAINS} lora.rank=2", f"{TOWER_TRAINS} train.recompute=true"]),
+        ("qwen3_vl", 112, [f"{TOWER_TRAINS} precision=bf16"]),
+    ],
+)
+def test_towers(family, seq_len, cases, tmp_path, record_property):
+    folder = save_vision_model(tmp_path / "model", family, with_a_large_tower)
+    data = " ".join([*write_chats(tmp_path, (1,) * 8)[1], f"data.seq_len={seq_len} data.packing=false"])
+    line = f"cluster.device=cpu model=hf model.path={folder} {data} sharding.stage=0 batch.micro_size=8 train.steps=2"
+    for more in cases:
+        assert_close(f"{line} batch.accumulation=1 {more}", record_property)

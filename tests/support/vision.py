@@ -104,6 +104,16 @@ FAMILIES = {
 }
 
 
+def with_a_large_tower(processor, settings):
+    """Many patches and layers, and an MLP of the usual proportion. The tower then takes most of the memory."""
+    vision = settings["vision_config"]
+    vision |= {"hidden_size": 32, "intermediate_size": 128, "patch_size": 2}
+    vision["depth" if "depth" in vision else "num_hidden_layers"] = 12
+    processor.patch_size = processor.image_processor.patch_size = 2
+    if "depth" in vision:
+        processor.image_processor.size = {"shortest_edge": 256, "longest_edge": 1024}
+
+
 @torch.no_grad()
 def shaken(model):
     """Gains of 1, and weights of 0 or near it, would hide a mix-up."""
@@ -112,8 +122,10 @@ def shaken(model):
     return model
 
 
-def save_vision_model(folder, family):
+def save_vision_model(folder, family, change=None):
     processor, settings = FAMILIES[family]()
+    if change:
+        change(processor, settings)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **settings))
     shaken(model).save_pretrained(folder)

@@ -57,7 +57,7 @@ class Survey:
     stacked_layers: dict[str, list[int]] = field(default_factory=dict)
     expert_stacks: dict[str, int] = field(default_factory=dict)  # that can be kept in 4 bits, with their sizes
     vision: dict[str, list[str]] = field(default_factory=dict)  # the modules of the projector, and of the tower
-    tower: dict[str, int] = field(default_factory=dict)  # its layers, hidden, parameters, and the values of a patch
+    tower: dict[str, int] = field(default_factory=dict)  # its sizes, for the estimates
     carries_state: bool = False  # some layers do, along the sequence
     # What an average block keeps for backward in fp32 and in bf16: bytes for each token, and for each pair of tokens.
     kept: dict[str, list[float]] = field(default_factory=dict)

@@ -83,8 +83,8 @@ def _moments(work: Workload, share: Share, state: State) -> Iterator[tuple[int, 
     extra = transient_buffers(work, share)
     if tower := work.tower:  # which runs before the text side, and after it in backward
         rows, each = work.batch.micro_size, work.activation_bytes
-        of_images = tower.kept_bytes(rows, each, work.recompute is True)
-        yield of_images + tower.running_bytes(rows, each), 0, extra.persistent + extra.gathered
+        of_images = tower.kept_bytes(rows, each, work.recompute)
+        yield of_images + tower.running_bytes(rows, each, work.recompute), 0, extra.persistent + extra.gathered
         held += of_images
     share = work.trained(share)
     # Stages 1 and 2 make their gradients in backward, so none exist in a step's first forward.

@@ -16,7 +16,7 @@ from trainyard.plan.survey import PACKED_ROUTES, ROUTES, TRAINED_VISION, Survey
 from trainyard.versions import installed
 from trainyard_plugins.base.blueprint import persistent_buffers
 from trainyard_plugins.models.converters.lora import adaptable_layers, expert_adapters, layer_widths
-from trainyard_plugins.models.hf.anatomy import text_blocks, tied_names, tower_blocks, vision_parts
+from trainyard_plugins.models.hf.anatomy import text_blocks, tied_names, vision_parts
 from trainyard_plugins.models.hf.architecture import (
     EXPERT_COUNTS,
     from_config,
@@ -35,6 +35,7 @@ from trainyard_plugins.models.hf.survey.kept import kept_bytes
 from trainyard_plugins.models.hf.survey.miniature import SMALL_PARAMETERS, miniatures, with_vocabulary
 from trainyard_plugins.models.hf.survey.probe import Probe, quietly
 from trainyard_plugins.models.hf.survey.split_survey import survey_splitting
+from trainyard_plugins.models.hf.survey.tower import tower_sizes
 from trainyard_plugins.models.weights.pretrained import WeightFiles
 
 TRIAL_TOKENS = 32
@@ -85,7 +86,7 @@ def survey(config: Any) -> Survey:
         stacked_layers=_stacked_layers(model) if layers else {},
         expert_stacks={name: model.get_parameter(name).numel() for name in expert_stacks(model)},
         vision=vision_parts(model) if sees else {},
-        tower=_tower(model) if sees else {},
+        tower=tower_sizes(model) if sees else {},
         carries_state=bool(mixers_in_blocks(model)),
         has_classifier=has_plain_classifier(model, config),
     )
@@ -106,23 +107,6 @@ def survey(config: Any) -> Survey:
     if is_small or cause == _failure_on_meta(model):
         raise Refused(f"In transformers, this model does not train on tokens alone: {cause}. Name another model.")
     return replace(found, untried=f"a miniature of it did not run: {cause}")
-
-
-def _tower(model: Any) -> dict[str, int]:
-    """Its sizes go by its weights, as configs have many names for them."""
-    blocks = tower_blocks(model)
-    if not blocks:
-        return {}
-    tower = model.get_submodule(vision_parts(model)["tower"][0])
-    convolutions = (part for part in tower.modules() if isinstance(part, torch.nn.Conv2d | torch.nn.Conv3d))
-    first = next(convolutions, None) or next(part for part in tower.modules() if isinstance(part, torch.nn.Linear))
-    in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
-    return {
-        "layers": len(blocks),
-        "hidden": len(first.weight),
-        "parameters": in_blocks,
-        "patch": first.weight[0].numel(),
-    }
 
 
 def _stacked_layers(model: Any) -> dict[str, list[int]]:

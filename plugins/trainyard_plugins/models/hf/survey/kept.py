@@ -52,14 +52,14 @@ def _measure(meter: "_Meter", settings: dict[str, Any]) -> dict[str, list[float]
     short = min(chunk, (context_length(settings) or 2 * chunk) // 2)
     found = {}
     for name in ("bf16", "fp32"):
-        _give_shapes_alone(meter.model, DTYPES[name])
+        give_shapes_alone(meter.model, DTYPES[name])
         first, second = (meter.block_bytes(tokens) / tokens for tokens in (short, 2 * short))
         per_pair = max(0.0, (second - first) / short)
         found[name] = [max(0.0, second - per_pair * 2 * short), per_pair]
     return found if any(found["fp32"]) else {}  # or its blocks were not found
 
 
-def _give_shapes_alone(model: nn.Module, dtype: torch.dtype) -> None:
+def give_shapes_alone(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             empty = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
@@ -91,7 +91,7 @@ class _Meter:
 
     def block_bytes(self, tokens: int) -> float:
         self.by_kind, self.total = {}, 0
-        self.seen = dict(map(_storage, (*self.model.parameters(), *self.model.buffers())))
+        self.seen = dict(map(storage_of, (*self.model.parameters(), *self.model.buffers())))
         inputs = {"input_ids": torch.zeros(1, tokens, dtype=torch.long), "use_cache": False}
         if self.is_packed:
             bounds = torch.zeros(tokens + 1, dtype=torch.int32)
@@ -106,14 +106,14 @@ class _Meter:
             sizes = []
 
             def note(tensor: Tensor) -> None:
-                key, storage = _storage(tensor)
+                key, storage = storage_of(tensor)
                 if key not in self.seen:
                     self.seen[key] = storage
                     sizes.append(storage.nbytes())
 
             # What all blocks are given, such as rotary angles and masks, exists once and not for each.
             given = [part for part in tree_leaves((args, kwargs)) if isinstance(part, Tensor)]
-            self.seen |= dict(_storage(part) for part in given if not part.requires_grad)
+            self.seen |= dict(storage_of(part) for part in given if not part.requires_grad)
             with torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
                 result = forward(*args, **kwargs)
             self.by_kind[kind] = sum(sizes), result
@@ -124,7 +124,7 @@ class _Meter:
         return tree_map_only(Tensor, Tensor.clone, result)
 
 
-def _storage(tensor: Tensor) -> tuple[int, Any]:
+def storage_of(tensor: Tensor) -> tuple[int, Any]:
     storage = tensor.untyped_storage()
     return storage._cdata, storage
 
