@@ -20,6 +20,7 @@ from PIL import Image
 from benchmarks.apart import cpu_trainer, hand_in, results_of, speeds, timed, trl_settings
 from benchmarks.preference import write_records
 from benchmarks.race import markdown_table
+from trainyard_plugins.base.host_memory import reuse_pages
 
 CHATS_IN_A_BATCH, SEQ_LEN, EDGE, LR = 4, 2048, 1024, 1e-5
 CONTENDERS = ("Trainyard", "TRL")
@@ -69,6 +70,7 @@ def main() -> None:
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contender:
+        reuse_pages()  # as Trainyard's agent does. TRL gets it too
         with tempfile.TemporaryDirectory() as folder:
             write_chats(chats := Path(folder, "chats.jsonl"), arguments.chats)
             timed((ours if arguments.contender == "Trainyard" else trl)(arguments.model, chats))

@@ -45,8 +45,10 @@ def with_fusion(blueprint: Blueprint, plan: Plan, device: torch.device) -> Bluep
 def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_blocks: bool) -> list[str]:
     """Only the modules in blocks, and the last norm. Elsewhere, stage 3 gathers an adapter when it is called."""
     # The built-in decoder needs no transformers.
+    from trainyard_plugins.models.hf.anatomy import tower_blocks
     from trainyard_plugins.models.hf.parallel.experts import expert_stacks, run_grouped
     from trainyard_plugins.models.hf.swaps import ADAPTERS, NORMS, swap_in
+    from trainyard_plugins.models.hf.tower_pieces import run_in_pieces
 
     model: Any = blueprint.model
     if grouped.skips_empty_groups(device):  # our product mends that, and transformers' does not
@@ -59,6 +61,8 @@ def _swap_modules(blueprint: Blueprint, plan: Plan, device: torch.device, fuses_
         for layer in modules:
             if type(layer) is nn.Linear and "forward" not in vars(layer):
                 vars(layer).update(forward=partial(linear_forward, layer), only_multiplies=True)
+    if plan.config.model.sees and plan.device == "cpu" and not plan.config.train.compile:
+        run_in_pieces(tower_blocks(model))
     declined = (swap_in(modules) if fuses_blocks else swap_in(modules, [ADAPTERS])).declined
     if not declined:
         return []
