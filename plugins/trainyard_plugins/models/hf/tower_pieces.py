@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trainyard_plugins.models.attention import Documents
 
 PIECE_VALUES = 1 << 20  # of a block's input, for each thread
-TOLERANCE = 8  # roundings, of the result's norm
+ROUNDINGS = 8  # of the result's norm
 
 
 def run_in_pieces(blocks: Iterable[nn.Module]) -> None:
@@ -56,4 +56,4 @@ def _keeps_tiles_apart(run: Callable[[Tensor], Any], two: Tensor) -> bool:
             return False
         apart = torch.cat([run(one.clone()) for one in two.split(1)])
     error, size = (apart - whole).float().norm(), whole.float().norm()
-    return bool(error <= TOLERANCE * torch.finfo(whole.dtype).eps * size)
+    return bool(error <= ROUNDINGS * torch.finfo(whole.dtype).eps * size)

@@ -1,7 +1,7 @@
 """The sizes of a tower for images. They go by its modules, as configs have many names for them."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ def tower_sizes(model: Any) -> dict[str, int]:
         return {}
     tower = model.get_submodule(parts["tower"][0])
     convolutions = (part for part in tower.modules() if isinstance(part, nn.Conv2d | nn.Conv3d))
-    first = next(convolutions, None) or next(_linear_layers([tower]))
-    hidden, outputs = len(first.weight), [layer.out_features for layer in _linear_layers(blocks)]
+    first = next(convolutions, None) or next(part for part in tower.modules() if isinstance(part, nn.Linear))
+    hidden, outputs = len(first.weight), _output_widths(blocks)
     return {
         "layers": len(blocks),
         "hidden": hidden,
@@ -32,12 +32,13 @@ def tower_sizes(model: Any) -> dict[str, int]:
         "kept": _kept(copy.deepcopy(blocks[0]), hidden),
         "products": sum(outputs) // len(blocks),
         "widest": max(outputs, default=hidden),
-        "projector_layers": len(list(_linear_layers(map(model.get_submodule, parts["projector"])))),
+        "projector_layers": len(_output_widths(map(model.get_submodule, parts["projector"]))),
     }
 
 
-def _linear_layers(modules: Iterable[nn.Module]) -> Iterator[nn.Linear]:
-    return (part for module in modules for part in module.modules() if isinstance(part, nn.Linear))
+def _output_widths(modules: Iterable[nn.Module]) -> list[int]:
+    """Subclasses of nn.Linear count too, unlike for adapters: they keep as much."""
+    return [part.out_features for module in modules for part in module.modules() if isinstance(part, nn.Linear)]
 
 
 def _kept(block: nn.Module, hidden: int) -> int:
@@ -55,7 +56,7 @@ def _kept(block: nn.Module, hidden: int) -> int:
 
 def _counted(part: nn.Module, hidden: int) -> int:
     """Its input and its products. Where those are one tensor, the values keep the unturned queries and keys alive."""
-    outputs = [layer.out_features for layer in _linear_layers([part])]
+    outputs = _output_widths([part])
     return hidden + sum(outputs) + 2 * hidden * (3 * hidden in outputs)
 
 
@@ -71,4 +72,6 @@ def _measured(part: nn.Module, hidden: int) -> int | None:
     except Exception:  # a part that needs more than its input may fail in any way
         return None
     weights = dict(map(storage_of, part.parameters()))
-    return sum(storage.nbytes() for key, storage in saved.items() if key not in weights) // (4 * PATCHES)
+    return sum(storage.nbytes() for key, storage in saved.items() if key not in weights) // (
+        torch.float32.itemsize * PATCHES
+    )
