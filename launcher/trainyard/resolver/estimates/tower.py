@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainyard.resolver.draft import Draft
 
-RUNNING_SHARE = 0.85  # of what a layer would keep for backward, which a frozen one holds while it runs
+RUNNING_SHARE = 0.75  # of what a layer would keep for backward, which a frozen one holds while it runs
 PATCHES_OF_A_TOKEN = 4  # until the images are read, each token is taken to be an image's
 STEPS_IN_MEMORY = 3  # the one that trains, the next, and the one that is being decoded
 

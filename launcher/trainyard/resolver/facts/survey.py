@@ -14,7 +14,7 @@ from trainyard.plan.survey import ImageSurvey, Survey
 from trainyard.storage import content_checksum, memo_path, read_json_if_intact, remember
 from trainyard.versions import installed, recorded_versions
 
-FORMAT = 7  # raise it when the same config would get another answer
+FORMAT = 8  # raise it when the same config would get another answer
 SURVEYOR = "trainyard_plugins.models.hf.survey.answer:answer"
 IMAGE_SURVEYOR = "trainyard_plugins.models.hf.survey.images:answer"
 MOST_SECONDS = 600

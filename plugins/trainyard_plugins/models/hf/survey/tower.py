@@ -29,7 +29,7 @@ def tower_sizes(model: Any) -> dict[str, int]:
         "hidden": hidden,
         "parameters": sum(parameter.numel() for block in blocks for parameter in block.parameters()),
         "patch": first.weight[0].numel(),
-        "kept": _kept(copy.deepcopy(blocks[0]), hidden),
+        "kept": _kept(copy.deepcopy(blocks[0]).requires_grad_(), hidden),  # as if it trained
         "products": sum(outputs) // len(blocks),
         "widest": max(outputs, default=hidden),
         "projector_layers": len(_output_widths(map(model.get_submodule, parts["projector"]))),
